@@ -1,0 +1,47 @@
+"""The `ocl` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from ocl import __version__
+from ocl.cli import costs, training
+from ocl.cli.arguments import TAKES_SETTINGS
+from ocl.errors import OclError
+
+app = typer.Typer(
+    name="ocl",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command(context_settings=TAKES_SETTINGS)(training.pretrain)
+app.command(context_settings=TAKES_SETTINGS)(training.plan)
+app.command(context_settings=TAKES_SETTINGS)(training.preview)
+app.command()(training.recipes)
+app.command()(costs.ledger)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"ocl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", help="Show the version.", callback=_show_version),
+) -> None:
+    """Pretrain Vision Transformers with occluded contrastive learning."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="ocl")
+    except OclError as error:
+        from ocl.runs.console import log_ending
+
+        log_ending(error)
+        sys.exit(error.status)

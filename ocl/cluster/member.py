@@ -1,0 +1,55 @@
+"""A process's place in a job, from the three variables that any launcher can set."""
+
+import ipaddress
+import os
+import socket
+from dataclasses import dataclass
+
+from ocl.errors import InputError
+
+COORDINATOR, PROCESSES, RANK = VARIABLES = ("OCL_COORDINATOR", "OCL_NUM_PROCESSES", "OCL_PROCESS_ID")
+JOB = "OCL_JOB"  # set by `ocl submit` alone
+
+
+@dataclass(frozen=True)
+class Member:
+    host: str = "127.0.0.1"  # where rank 0 listens
+    port: int = 0
+    size: int = 1
+    rank: int = 0
+    job: str = ""
+
+    @classmethod
+    def from_environment(cls) -> "Member":
+        job = os.environ.get(JOB, "")
+        given = [os.environ.get(name, "").strip() for name in VARIABLES]
+        if not any(given):
+            return cls(job=job)
+        if missing := [name for name, value in zip(VARIABLES, given, strict=True) if not value]:
+            raise InputError(
+                f"To join a job, set all of {', '.join(VARIABLES)}. Not set: {', '.join(missing)}."
+            )
+        address, size, rank = given
+        host, _, port = address.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 65536):
+            raise InputError(f"{COORDINATOR} must be HOST:PORT, but is {address!r}.")
+        if not (size.isdecimal() and rank.isdecimal() and int(rank) < int(size)):
+            raise InputError(f"{RANK} ({rank}) must be a number from 0 to one below {PROCESSES} ({size}).")
+        return cls(host.strip("[]"), int(port), int(size), int(rank), job)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def listen_host(self) -> str:
+        """Loopback, unless the job spans hosts. A host's own name may resolve to an address only it can reach."""
+        try:
+            if self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback:
+                return self.host
+        except ValueError:
+            pass
+        return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+    def address(self, host: str) -> str:
+        return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"

@@ -1,0 +1,86 @@
+"""Finding a recipe and applying overrides to it."""
+
+import copy
+import os
+import runpy
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ocl.config.settings import Settings, flatten, nest
+from ocl.config.validate import resolve
+from ocl.config.values import checked, parse_overrides
+from ocl.errors import InputError, suggestion
+
+
+def shipped_recipes() -> dict[str, Path]:
+    folder = Path(str(resources.files("ocl.configs")))
+    return {path.stem: path for path in sorted(folder.glob("[a-z]*.py"))}
+
+
+def summary(recipe: Path) -> str:
+    """The first line of a recipe's docstring."""
+    return runpy.run_path(str(recipe))["__doc__"].splitlines()[0]
+
+
+def defaults() -> ConfigDict:
+    """Every setting at its default: where a recipe starts. Assigning to an unknown key is an error."""
+    return ConfigDict(nest(Settings().flat()), type_safe=False).lock()
+
+
+def load_recipe(
+    recipe: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()
+) -> ConfigDict:
+    """A shipped recipe, or a Python file with `get_config()`, as a complete ConfigDict.
+
+    `overrides` are `"key=value"` strings, as on the command line, or a mapping from dotted keys to values.
+    """
+    if isinstance(overrides, Mapping):
+        changes = {key: checked(key, value) for key, value in flatten(overrides).items()}
+    else:
+        changes = parse_overrides([overrides] if isinstance(overrides, str) else overrides)
+    if changes.get("train.epochs") is not None:
+        if changes.get("train.steps") is not None:
+            raise InputError("train.epochs and train.steps both set the length of the run: give one of them.")
+        changes["train.steps"] = None
+
+    # The overrides go into the recipe's own ConfigDict, so that what it derives from references follows.
+    own = _run(recipe).unlock()
+    with own.ignore_type():
+        own.update(nest(changes))
+    config = defaults()
+    config.update(nest({key: checked(key, value) for key, value in _given(own).items()}))
+    return config
+
+
+def load_settings(recipe: str, overrides: Sequence[str]) -> Settings:
+    return resolve(load_recipe(recipe, overrides))
+
+
+def _given(config: ConfigDict) -> dict[str, Any]:
+    """The values by dotted key. A recipe may leave the source to whoever uses it."""
+    return {
+        key: value for key, value in flatten(config.to_dict()).items() if (key, value) != ("data.source", "")
+    }
+
+
+def _run(recipe: str | os.PathLike[str]) -> ConfigDict:
+    shipped = shipped_recipes()
+    path = shipped.get(str(recipe), Path(recipe).expanduser())
+    if not path.is_file():
+        raise InputError(
+            f"{recipe} is neither a shipped recipe ({', '.join(shipped)}) nor a Python file."
+            + suggestion(str(recipe), shipped)
+        )
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = get_config() if get_config else None
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"The recipe {recipe} raised {type(error).__name__}: {cause}") from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise InputError(f"The recipe {recipe} must define get_config(), which returns a ConfigDict.")
+    return copy.deepcopy(config) if isinstance(config, ConfigDict) else ConfigDict(dict(config))

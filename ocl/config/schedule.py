@@ -1,0 +1,46 @@
+"""What follows from the settings once the number of examples is known."""
+
+from dataclasses import dataclass
+
+from ocl.config.settings import MAX_STEPS, Settings
+from ocl.errors import InputError
+
+
+@dataclass(frozen=True)
+class Schedule:
+    examples: int
+    steps_per_epoch: int
+    steps: int
+    warmup_steps: int
+    learning_rate: float
+    monitor_every: int  # 0 is never, here and below
+    milestone_every: int
+
+    @classmethod
+    def of(cls, settings: Settings, examples: int) -> "Schedule":
+        train = settings.train
+        if train.batch_size > examples:
+            raise InputError(
+                f"train.batch_size ({train.batch_size}) is larger than the data: "
+                f"{settings.data.source} has {examples} images to train on."
+            )
+        per_epoch = examples // train.batch_size
+        steps = train.steps or (train.epochs or 0) * per_epoch
+        if steps > MAX_STEPS:
+            raise InputError(
+                f"train.epochs ({train.epochs}) makes {steps:,} steps; the limit is {MAX_STEPS:,}."
+            )
+        monitor, milestone = settings.monitor.every_steps, settings.checkpoint.milestone_every_steps
+        return cls(
+            examples=examples,
+            steps_per_epoch=per_epoch,
+            steps=steps,
+            warmup_steps=min(round(train.warmup_fraction * steps), steps - 1),
+            learning_rate=train.learning_rate,
+            monitor_every=max(steps // 10, 100) if monitor is None else monitor,
+            milestone_every=max(steps // 4, 100) if milestone is None else milestone,
+        )
+
+
+def due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

@@ -1,0 +1,212 @@
+"""Every setting, with its default, its range, and whether a resume may change it."""
+
+import dataclasses
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Range(NamedTuple):
+    holds: Callable[[Any], bool]
+    words: str
+
+
+def between(low: int, high: int) -> Range:
+    return Range(lambda value: low <= value <= high, f"from {low:,} to {high:,}")
+
+
+def one_of(*names: str) -> Range:
+    return Range(lambda value: value in names, "one of " + ", ".join(names))
+
+
+ANY = Range(lambda value: True, "")
+POSITIVE = Range(lambda value: value > 0, "above 0")
+NOT_NEGATIVE = Range(lambda value: value >= 0, "0 or more")
+SHARE = Range(lambda value: 0 <= value < 1, "a share: at least 0 and below 1")
+NONZERO_SHARE = Range(lambda value: 0 < value <= 1, "a share: above 0 and at most 1")
+MAX_STEPS = 2**31 - 1  # the step counter is an int32
+
+
+def fixed(default: Any, allowed: Range = ANY) -> Any:
+    """A setting that affects the result, and so keeps the value that the run started with."""
+    return field(default=default, metadata={"allowed": allowed, "kind": "fixed"})
+
+
+def automatic(allowed: Range = ANY) -> Any:
+    """A fixed setting that, left unset, is chosen at the first start and kept from then on."""
+    return field(default=None, metadata={"allowed": allowed, "kind": "automatic"})
+
+
+def free(default: Any, allowed: Range = ANY) -> Any:
+    """A setting that affects only speed or logging, and may differ at each start."""
+    return field(default=default, metadata={"allowed": allowed, "kind": "free"})
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    # Data may move, so a resume compares the source's contents and not its path.
+    source: str = free("", Range(bool, "`digits`, an image folder, a TFDS folder or tfds:NAME"))
+    split: str | None = automatic()
+    holdout: float = fixed(0.0, SHARE)
+    image_size: int = fixed(224, between(2, 4096))
+    channels: int | None = automatic(Range(lambda value: value in (1, 3), "1 or 3"))
+    mean: tuple[float, ...] | None = automatic(
+        Range(lambda values: all(0 <= value <= 1 for value in values), "from 0 to 1 for each channel")
+    )
+    std: tuple[float, ...] | None = automatic(
+        Range(
+            lambda values: all(0 < value <= 1 for value in values), "above 0 and at most 1 for each channel"
+        )
+    )
+    crop: bool = fixed(True)
+    crop_min_area: float = fixed(0.2, NONZERO_SHARE)
+    flip: bool = fixed(True)
+    eval_crop_fraction: float = fixed(0.875, Range(lambda value: 0.1 <= value <= 1, "from 0.1 to 1"))
+    workers: int | None = free(None, between(0, 1024))
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    width: int = fixed(768, between(4, 32_768))
+    depth: int = fixed(12, between(1, 1024))
+    heads: int = fixed(12, between(1, 1024))
+    patch_size: int = fixed(16, between(1, 1024))
+    norm_epsilon: float = fixed(1e-6, POSITIVE)
+    dtype: str | None = automatic(one_of("bfloat16", "float32"))
+    attention: str | None = free(None, one_of("cudnn", "xla"))
+
+
+@dataclass(frozen=True)
+class ObjectiveSettings:
+    name: str = fixed("ocl", one_of("ocl"))
+    mask_ratio: float = fixed(0.3, SHARE)
+    kappa: float = fixed(1 / 64, NOT_NEGATIVE)
+    temperature: float = fixed(0.07, POSITIVE)
+    contrast_size: int | None = fixed(None, between(2, 2**24))
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    batch_size: int = fixed(2048, between(2, 2**24))
+    epochs: int | None = fixed(800, between(1, MAX_STEPS))
+    steps: int | None = fixed(None, between(1, MAX_STEPS))
+    base_learning_rate: float = fixed(1.5e-4, POSITIVE)
+    warmup_fraction: float = fixed(0.05, SHARE)
+    weight_decay: float = fixed(0.05, NOT_NEGATIVE)
+    clip_norm: float | None = fixed(None, POSITIVE)
+    max_device_hours: float | None = free(None, POSITIVE)
+
+    @property
+    def learning_rate(self) -> float:
+        """The peak rate, scaled linearly with the batch."""
+        return self.base_learning_rate * self.batch_size / 256
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    source: str | None = free(None)
+    split: str | None = free(None)
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every_steps: int = free(0, NOT_NEGATIVE)
+    every_minutes: float = free(10.0, NOT_NEGATIVE)
+    keep: int = free(3, POSITIVE)
+    milestone_every_steps: int | None = free(None, NOT_NEGATIVE)
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    every_steps: int = free(50, POSITIVE)
+    peak_tflops: float | None = free(None, POSITIVE)
+
+
+@dataclass(frozen=True)
+class MonitorSettings:
+    every_steps: int | None = free(None, NOT_NEGATIVE)
+    bank_size: int = free(10_000, between(2, 2_000_000))
+    query_size: int = free(5_000, between(2, 2_000_000))
+
+
+@dataclass(frozen=True)
+class WatchdogSettings:
+    join_seconds: float = free(300.0, Range(lambda value: value >= 1, "1 or more"))
+    silence_seconds: float = free(45.0, Range(lambda value: value >= 3, "3 or more"))
+    stall_seconds: float = free(600.0, Range(lambda value: value >= 3, "3 or more"))
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = fixed(0, between(0, 2**32 - 1))
+    init: str | None = fixed(None)
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    objective: ObjectiveSettings = ObjectiveSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    log: LogSettings = LogSettings()
+    monitor: MonitorSettings = MonitorSettings()
+    watchdog: WatchdogSettings = WatchdogSettings()
+
+    @property
+    def patches(self) -> int:
+        return (self.data.image_size // self.model.patch_size) ** 2
+
+    @property
+    def view_patches(self) -> int:
+        """Patches in each view, rounded as the authors round them."""
+        return int(self.patches * (1 - self.objective.mask_ratio)) // 2
+
+    @property
+    def contrast_size(self) -> int:
+        return self.objective.contrast_size or self.train.batch_size
+
+    def flat(self) -> dict[str, Any]:
+        """The values by dotted key."""
+        return flatten(dataclasses.asdict(self))
+
+    def replace(self, values: Mapping[str, Any]) -> "Settings":
+        """A copy with the given dotted keys changed. Nothing is checked."""
+        changes = {
+            name: dataclasses.replace(getattr(self, name), **value) if isinstance(value, dict) else value
+            for name, value in nest(values).items()
+        }
+        return dataclasses.replace(self, **changes)
+
+
+class Spec(NamedTuple):
+    type: Any
+    optional: bool
+    allowed: Range
+    kind: str
+
+
+def _specs(group: Any, prefix: str = "") -> Iterator[tuple[str, Spec]]:
+    for item in dataclasses.fields(group):
+        if dataclasses.is_dataclass(item.type):
+            yield from _specs(item.type, f"{item.name}.")
+            continue
+        optional = type(None) in typing.get_args(item.type)
+        base = typing.get_args(item.type)[0] if optional else item.type
+        yield prefix + item.name, Spec(typing.get_origin(base) or base, optional, **item.metadata)
+
+
+SPECS = dict(_specs(Settings))
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        group, _, name = key.rpartition(".")
+        (tree.setdefault(group, {}) if group else tree)[name] = value
+    return tree

@@ -1,0 +1,75 @@
+"""Checks that involve more than one setting."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ocl.config.settings import SPECS, Settings, flatten
+from ocl.config.values import checked
+from ocl.errors import InputError
+
+
+def resolve(config: ConfigDict | Mapping[str, Any]) -> Settings:
+    """Frozen settings from a recipe, if every value is valid and they fit together."""
+    given = flatten(config.to_dict() if isinstance(config, ConfigDict) else config)
+    values = {key: checked(key, value) for key, value in (Settings().flat() | given).items()}
+    if values["train.steps"] is not None:
+        values["train.epochs"] = None
+    elif values["train.epochs"] is None:
+        raise InputError("The run has no length: set train.epochs or train.steps.")
+    settings = Settings().replace(values)
+    _check_fit(settings)
+    return settings
+
+
+def _check_fit(settings: Settings) -> None:
+    model, size, batch = settings.model, settings.data.image_size, settings.train.batch_size
+    if model.width % model.heads:
+        raise InputError(f"model.heads ({model.heads}) must divide model.width ({model.width}).")
+    if model.width % 4:
+        raise InputError(f"model.width ({model.width}) must be a multiple of 4, for the sin-cos positions.")
+    if size % model.patch_size:
+        raise InputError(f"model.patch_size ({model.patch_size}) must divide data.image_size ({size}).")
+    if settings.view_patches < 1:
+        raise InputError(
+            f"objective.mask_ratio={settings.objective.mask_ratio} leaves a view empty: at least 2 patches must "
+            f"stay visible, and data.image_size={size} with model.patch_size={model.patch_size} gives "
+            f"{settings.patches} in all."
+        )
+    if batch % settings.contrast_size:
+        raise InputError(
+            f"objective.contrast_size ({settings.contrast_size}) must divide train.batch_size ({batch})."
+        )
+
+
+def check_devices(settings: Settings, devices: int) -> None:
+    batch = settings.train.batch_size
+    if batch % devices:
+        raise InputError(
+            f"train.batch_size ({batch}) must be a multiple of the number of devices ({devices}). "
+            f"The next one is {batch + -batch % devices}."
+        )
+
+
+def continue_from(saved: Settings, wanted: Settings) -> Settings:
+    """The settings of a resume: `wanted`, with the run's automatic choices kept."""
+    before, now = saved.flat(), wanted.flat()
+    kept = {key: before[key] for key, spec in SPECS.items() if spec.kind == "automatic" and now[key] is None}
+    changes = differences(saved, wanted.replace(kept))
+    if changes:
+        raise InputError(
+            f"This run started with other settings: {'; '.join(changes)}. They affect the result, so restore "
+            "them, or use a new --workdir (with --fork, to carry on from a checkpoint)."
+        )
+    return wanted.replace(kept)
+
+
+def differences(before: Settings, after: Settings) -> list[str]:
+    """The result-affecting settings that differ, in words."""
+    old, new = before.flat(), after.flat()
+    return [
+        f"{key} was {old[key]} and is now {new[key]}"
+        for key, spec in SPECS.items()
+        if spec.kind != "free" and old[key] != new[key]
+    ]

@@ -1,0 +1,1 @@
+"""Sources, order, decoding and the loader. Nothing here touches an accelerator."""

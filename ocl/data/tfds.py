@@ -1,0 +1,167 @@
+"""Prepared TFDS sets, as ArrayRecord or TFRecord, read without TensorFlow."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import resource
+import shlex
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from ocl.data import tfrecord
+from ocl.data.examples import UNLABELLED, Example, Index, Source
+from ocl.errors import InputError
+
+_INFO = "dataset_info.json"
+
+
+def newest_version(folder: Path) -> Path | None:
+    """The prepared set in `folder`, or in its newest version's folder."""
+    if (folder / _INFO).is_file():
+        return folder
+    versions = [info.parent for info in folder.glob(f"*.*.*/{_INFO}")]
+    numbered = [version for version in versions if re.fullmatch(r"\d+\.\d+\.\d+", version.name)]
+    return max(numbered, key=lambda version: [int(part) for part in version.name.split(".")], default=None)
+
+
+def find_prepared(name: str) -> Path:
+    """The folder of `NAME`, `NAME/CONFIG` or `NAME:VERSION` in TFDS's data directory."""
+    data_dir = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    folder = data_dir / name.replace(":", "/")
+    if found := newest_version(folder):
+        return found
+    configs = sorted(f"tfds:{name}/{child.name}" for child in folder.glob("*") if newest_version(child))
+    if configs:
+        raise InputError(f"tfds:{name} has configurations. Name one: {', '.join(configs)}.")
+    raise InputError(
+        f"The source tfds:{name} is not prepared in {data_dir}. Point data.source or TFDS_DATA_DIR at your copy, or "
+        f"install ocl's tfds-prepare extra and run: tfds build {shlex.quote(name)} --file_format=array_record"
+    )
+
+
+class Records:
+    """One split's shards, whose records are `tf.train.Example` messages."""
+
+    def __init__(
+        self,
+        shards: Sequence[Path],
+        lengths: Sequence[int],
+        offsets: Int[np.ndarray, " records"] | None,
+        keys: tuple[str, str | None],
+    ) -> None:
+        self._shards, self._offsets = shards, offsets
+        self._starts = np.cumsum([0, *lengths])
+        self._image_key, self._label_key = keys
+        self._readers: dict[Path, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_readers": {}}
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, position: int) -> Example:
+        from google.protobuf.message import DecodeError
+
+        shard, record = self._locate(position)
+        try:
+            if self._offsets is None:
+                data = self._reader(shard).read([record])[0]
+            else:
+                data = tfrecord.read_record(shard, int(self._offsets[position]))
+            features = _example_type().FromString(data).features.feature
+            label = features[self._label_key].int64_list.value[0] if self._label_key else UNLABELLED
+            return Example(features[self._image_key].bytes_list.value[0], label)
+        except (FileNotFoundError, PermissionError, DecodeError, IndexError, RuntimeError) as error:
+            raise InputError(f"Cannot read {self.name(position)}: {error}") from error
+
+    def name(self, position: int) -> str:
+        shard, record = self._locate(position)
+        return f"record {record} of {shard}"
+
+    def labels(self) -> Int[np.ndarray, " examples"]:
+        """Reads every record."""
+        with ThreadPoolExecutor(16) as pool:
+            return np.fromiter(pool.map(lambda position: self[position].label, range(len(self))), np.int64)
+
+    def _locate(self, position: int) -> tuple[Path, int]:
+        shard = int(np.searchsorted(self._starts, position, side="right")) - 1
+        return self._shards[shard], int(position - self._starts[shard])
+
+    def _reader(self, shard: Path) -> Any:
+        if shard not in self._readers:
+            from array_record.python.array_record_module import ArrayRecordReader
+
+            # Each shard stays open, and ImageNet's 1,024 shards alone reach the usual soft limit on open files.
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            with contextlib.suppress(ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            self._readers[shard] = ArrayRecordReader(
+                str(shard), "readahead_buffer_size:0,max_parallelism:0", 32_768
+            )
+        return self._readers[shard]
+
+
+@functools.cache
+def _example_type() -> Any:
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    return tf_example_pb2.Example
+
+
+def open_tfds(folder: Path, index: Index | None) -> Source:
+    index = index or _describe(folder)
+    layout = json.loads(str(index["layout"]))
+    splits = {
+        name: Records(
+            [folder / shard for shard in shards], lengths, index.get(f"offsets.{name}"), layout["keys"]
+        )
+        for name, (shards, lengths) in layout["splits"].items()
+    }
+    return Source(splits, layout["classes"], index)
+
+
+def _describe(folder: Path) -> Index:
+    import tensorflow_datasets as tfds
+
+    try:
+        info = tfds.builder_from_directory(folder).info
+    except Exception as error:
+        raise InputError(f"{folder} is not a readable TFDS set: {error}") from error
+    file_format = info.file_format.value if info.file_format else "tfrecord"
+    if file_format not in ("array_record", "tfrecord"):
+        raise InputError(
+            f"{folder} is stored as {file_format}. ocl reads TFDS sets as array_record and tfrecord."
+        )
+    image_key = _feature_of(info.features, tfds.features.Image, "image")
+    label_key = _feature_of(info.features, tfds.features.ClassLabel, "label")
+    if image_key is None:
+        raise InputError(
+            f"{folder} has no feature named `image`, nor one single image feature: {info.features}"
+        )
+
+    index, splits = {}, {}
+    for name, split in info.splits.items():
+        shards, lengths = [folder / Path(path).name for path in split.filepaths], list(split.shard_lengths)
+        if missing := [shard for shard in shards if not shard.is_file()]:
+            raise InputError(f"{missing[0]} is missing, which leaves the TFDS set incomplete.")
+        splits[str(name)] = ([shard.name for shard in shards], lengths)
+        if file_format == "tfrecord" and shards:
+            index[f"offsets.{name}"] = tfrecord.record_offsets(shards, lengths)
+    classes = info.features[label_key].names if label_key else []
+    layout = {"splits": splits, "keys": (image_key, label_key), "classes": classes}
+    return index | {"layout": np.array(json.dumps(layout))}
+
+
+def _feature_of(features: Any, kind: type, usual_name: str) -> str | None:
+    names = [name for name in getattr(features, "keys", list)() if isinstance(features[name], kind)]
+    if usual_name in names:
+        return usual_name
+    return names[0] if len(names) == 1 else None

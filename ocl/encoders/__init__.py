@@ -1,0 +1,1 @@
+"""Trained encoders, outside the runs that made them."""

@@ -1,0 +1,52 @@
+"""The ways a command can end early, each with its exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OclError(Exception):
+    """A failure whose message says all that the user needs: it is shown without a traceback."""
+
+    status = 1
+    outcome = "failed"
+
+
+class InputError(OclError, ValueError):
+    """A setting, source or folder that cannot be used. Running again would not help."""
+
+    status = 2
+
+
+class DivergedError(OclError):
+    """The loss or the weights are no longer finite."""
+
+    status = 3
+    outcome = "diverged"
+
+
+class StoppedError(OclError):
+    """The run was asked to stop before its last step. The same command continues it."""
+
+    status = 75
+    outcome = "preempted"
+
+
+def from_status(status: int, message: str) -> OclError:
+    """The error that another process reported with this exit status."""
+    kinds = {kind.status: kind for kind in (InputError, DivergedError, StoppedError)}
+    return kinds.get(status, OclError)(message)
+
+
+def explain(error: BaseException) -> OclError:
+    """Any exception as a status and a one-line cause."""
+    if isinstance(error, OclError):
+        return error
+    return OclError(f"{type(error).__name__}: {error}")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence naming the known name nearest to a mistyped one, or nothing if none is near."""
+    known = list(known)
+    same_leaf = [key for key in known if key.rpartition(".")[2] == name.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(name, same_leaf or known, n=1, cutoff=0 if same_leaf else 0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,87 @@
+"""The sizes of a ViT, and the parameters, operations and memory that follow from them."""
+
+from dataclasses import dataclass
+
+from ocl.config.settings import Settings
+
+MLP_RATIO = 4
+
+
+@dataclass(frozen=True)
+class ViTShape:
+    image_size: int
+    patch_size: int
+    channels: int
+    width: int
+    depth: int
+    heads: int
+    norm_epsilon: float = 1e-6
+
+    @classmethod
+    def of(cls, settings: Settings) -> "ViTShape":
+        data, model = settings.data, settings.model
+        assert data.channels is not None, "the channels are chosen when the source is opened"
+        return cls(
+            data.image_size,
+            model.patch_size,
+            data.channels,
+            model.width,
+            model.depth,
+            model.heads,
+            model.norm_epsilon,
+        )
+
+    @property
+    def grid(self) -> int:
+        return self.image_size // self.patch_size
+
+    @property
+    def patch_values(self) -> int:
+        return self.patch_size**2 * self.channels
+
+    @property
+    def parameters(self) -> int:
+        width = self.width
+        block = (4 + 2 * MLP_RATIO) * width**2 + (9 + MLP_RATIO) * width
+        return self.patch_values * width + self.depth * block + 4 * width
+
+    def nominal_flops(self, patches: int) -> int:
+        """Training on one sequence as papers count it: every block on every token, 3 times the forward pass.
+
+        Only matrix products count, at two operations for each multiply-add.
+        """
+        tokens = patches + 1
+        return 3 * (self._embed_flops(patches) + self.depth * self._block_flops(tokens, tokens))
+
+    def executed_flops(self, patches: int, tokens: int) -> int:
+        """The same for what runs: `tokens` includes padding, the last block finishes only CLS, and the
+        pixels get no gradient.
+        """
+        blocks = (self.depth - 1) * self._block_flops(tokens, tokens) + self._block_flops(1, tokens)
+        return 2 * self._embed_flops(patches) + 3 * blocks
+
+    def saved_activations(self, tokens: int) -> int:
+        """Roughly how many values of one sequence the backward pass needs."""
+        # A block keeps two inputs and two outputs of norms, qkv, attention's output, and GELU's input,
+        # output and slope. The last block keeps only what keys and values need.
+        return tokens * self.width * ((self.depth - 1) * (8 + 3 * MLP_RATIO) + 4)
+
+    def _embed_flops(self, patches: int) -> int:
+        return 2 * patches * self.patch_values * self.width
+
+    def _block_flops(self, queries: int, keys: int) -> int:
+        projections = (2 * keys + (2 + 2 * MLP_RATIO) * queries) * self.width**2
+        return 2 * (projections + 2 * queries * keys * self.width)
+
+
+def padded_length(tokens: int, attention: str) -> int:
+    """cuDNN's fused attention trains only on an even number of tokens."""
+    return tokens + tokens % 2 if attention == "cudnn" else tokens
+
+
+def step_flops(settings: Settings, attention: str) -> tuple[int, int]:
+    """Nominal and executed operations of one training step: two views of each image, and the loss."""
+    shape, patches, batch = ViTShape.of(settings), settings.view_patches, settings.train.batch_size
+    loss = 3 * 2 * batch * settings.contrast_size * shape.width
+    executed = shape.executed_flops(patches, padded_length(patches + 1, attention))
+    return 2 * batch * shape.nominal_flops(patches) + loss, 2 * batch * executed + loss

@@ -1,0 +1,1 @@
+"""Masks, views and losses, as pure functions."""

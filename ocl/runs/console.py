@@ -1,0 +1,114 @@
+"""Messages and progress, on standard error: a bar on a terminal, plain lines in a log."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from ocl.errors import OclError, StoppedError
+
+ERROR_PREFIX = "ocl: error: "
+_LINE_SECONDS = 10.0
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = {logging.WARNING: "ocl: warning: ", logging.ERROR: ERROR_PREFIX}.get(record.levelno, "")
+        # sys.stderr is looked up each time, because a live bar replaces it. A closed terminal must not stop a save.
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"{prefix}{self.format(record)}\n")
+            sys.stderr.flush()
+
+
+log = logging.getLogger("ocl")
+log.setLevel(logging.INFO)
+log.addHandler(_StandardError())
+log.propagate = False
+
+
+class _LogFile(logging.Handler):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(self.format(record) + "\n")
+
+
+def log_ending(error: OclError) -> None:
+    log.log(logging.INFO if isinstance(error, StoppedError) else logging.ERROR, "%s", error)
+
+
+@contextlib.contextmanager
+def also_logging_to(path: Path) -> Iterator[None]:
+    path.parent.mkdir(exist_ok=True)
+    handler = _LogFile(path)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
+_FORMATS = {"loss": "loss {:.4f}", "images_per_second": "{:,.0f} images/s", "knn_top1": "kNN {:.1f}%"}
+_FORMATS |= {"rankme": "RankMe {:.1f}"}
+
+
+def describe(row: Mapping[str, float]) -> str:
+    return "  ".join(template.format(row[name]) for name, template in _FORMATS.items() if name in row)
+
+
+class ProgressDisplay:
+    def __init__(self, first_step: int, steps: int) -> None:
+        self._steps, self._last_line = steps, -_LINE_SECONDS
+        self._on_terminal = sys.stderr.isatty()
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(
+            *columns,
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("", total=steps, completed=first_step)
+        self._latest = ""
+
+    def __enter__(self) -> "ProgressDisplay":
+        if self._on_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._on_terminal:
+            with contextlib.suppress(OSError):
+                self._bar.stop()
+
+    def update(self, step: int, seconds_left: float | None, row: Mapping[str, float] | None) -> None:
+        left = "" if seconds_left is None else f"  {duration(seconds_left)} left"
+        if row:
+            self._latest = describe(
+                {name: row[name] for name in ("loss", "images_per_second") if name in row}
+            )
+            line_is_due = not self._on_terminal and time.monotonic() - self._last_line >= _LINE_SECONDS
+            if "rankme" in row or line_is_due:
+                self._last_line = time.monotonic()
+                log.info("step %*d/%d  %s%s", len(str(self._steps)), step, self._steps, describe(row), left)
+        if self._on_terminal:
+            self._bar.update(self._task, completed=step, description=self._latest + left)

@@ -1,0 +1,98 @@
+"""Adding up attempts into what a run cost."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ocl.runs import ledger
+from ocl.runs.clock import PHASES
+from ocl.runs.folder import Parent, RunFolder
+from ocl.runs.ledger import Attempt
+
+# The figures that a checkpoint hands on to the runs that start from it.
+INHERITED = ("wall_hours", "device_hours", "gpu_hours", "images_seen", "nominal_flops", "executed_flops")
+
+
+class Work(NamedTuple):
+    """An attempt, with the steps that it ran and those that no later attempt had to repeat."""
+
+    attempt: Attempt
+    ran: int
+    kept: int
+
+    @property
+    def kept_seconds(self) -> float:
+        return self.attempt.seconds["steps"] * self.kept / max(self.ran, 1)
+
+
+def work_of(attempts: Sequence[Attempt]) -> Iterator[Work]:
+    for number, attempt in enumerate(attempts):
+        restarts = [later.first_step for later in attempts[number + 1 :]]
+        # A checkpoint can be newer than its attempt's last heartbeat.
+        reached = max([attempt.last_step, *restarts[:1]])
+        yield Work(
+            attempt, reached - attempt.first_step, max(min([reached, *restarts]) - attempt.first_step, 0)
+        )
+
+
+def totals(work: Sequence[Work]) -> dict[str, Any]:
+    attempts = [item.attempt for item in work]
+    wall = sum(attempt.wall_seconds for attempt in attempts)
+    rated = [item for item in work if item.attempt.peak_tflops]
+    capacity = sum(
+        (attempt.peak_tflops or 0)
+        * 1e12
+        * attempt.devices
+        * (attempt.seconds["steps"] + attempt.seconds["input"])
+        for attempt, _, _ in rated
+    )
+    return {
+        "attempts": len(attempts),
+        "wall_hours": wall / 3600,
+        "device_hours": sum(a.wall_seconds * a.devices for a in attempts) / 3600,
+        "gpu_hours": sum(a.wall_seconds * a.devices for a in attempts if a.platform == "gpu") / 3600,
+        "queue_hours": sum(attempt.queue_seconds for attempt in attempts) / 3600,
+        "lost_hours": sum(item.attempt.seconds["steps"] - item.kept_seconds for item in work) / 3600,
+        "goodput": sum(item.kept_seconds for item in work) / wall if wall else None,
+        "steps": sum(item.kept for item in work),
+        "steps_lost": sum(item.ran - item.kept for item in work),
+        "images_seen": sum(item.kept * item.attempt.batch_size for item in work),
+        "nominal_flops": sum(item.kept * item.attempt.nominal_flops_per_step for item in work),
+        "executed_flops": _executed_flops(work),
+        "utilisation": _executed_flops(rated) / capacity if capacity else None,
+        "peak_tflops": {item.attempt.device_kind: item.attempt.peak_tflops for item in rated},
+        "device_kinds": sorted({attempt.device_kind for attempt in attempts if attempt.device_kind}),
+        "hours_by_phase": {phase: sum(a.seconds[phase] for a in attempts) / 3600 for phase in PHASES},
+    }
+
+
+def _executed_flops(work: Sequence[Work]) -> int:
+    return sum(item.ran * item.attempt.executed_flops_per_step for item in work)
+
+
+def own_cost(attempts: Sequence[Attempt]) -> dict[str, Any]:
+    return totals(list(work_of(attempts)))
+
+
+def cost_with_inheritance(attempts: Sequence[Attempt], parent: Parent | None) -> dict[str, float]:
+    own = own_cost(attempts)
+    return {name: own[name] + (parent.cost[name] if parent else 0) for name in INHERITED}
+
+
+def account(run: RunFolder) -> dict[str, Any]:
+    """A run's totals, what it inherited, and each attempt."""
+    record, work = run.record(), list(work_of(ledger.read(run)))
+    return {
+        "workdir": str(run),
+        **totals(work),
+        "parent": vars(record.parent) if record and record.parent else None,
+        "attempt_details": [
+            vars(attempt) | {"wall_hours": attempt.wall_seconds / 3600, "steps_lost": ran - kept}
+            for attempt, ran, kept in work
+        ],
+    }
+
+
+def combined(runs: Sequence[RunFolder]) -> dict[str, Any]:
+    """The totals of several runs. Inherited cost is left out, so that a parent never counts twice."""
+    work = [item for run in runs for item in work_of(ledger.read(run))]
+    return {**totals(work), "runs": [account(run) for run in runs]}

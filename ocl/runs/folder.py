@@ -1,0 +1,171 @@
+"""The layout of a run folder, and its config.json."""
+
+import dataclasses
+import io
+import os
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ocl.config.schedule import Schedule
+from ocl.config.settings import Settings
+from ocl.config.validate import resolve
+from ocl.errors import InputError
+from ocl.runs.checkpoints import Checkpoints
+from ocl.runs.files import read_json, write_atomically, write_json
+
+FORMAT_VERSION = 1
+_HARMLESS = {".DS_Store", "lost+found"}
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The checkpoint that a run started from, and what it had cost."""
+
+    kind: str  # `fork` for the full state, `init` for the encoder's weights
+    path: str
+    step: int
+    cost: dict[str, float]
+
+    @property
+    def first_step(self) -> int:
+        return self.step if self.kind == "fork" else 0
+
+
+@dataclass(frozen=True)
+class Record:
+    """What is fixed when a run starts."""
+
+    settings: Settings
+    schedule: Schedule
+    data: dict[str, Any]  # the fingerprint of the training examples
+    versions: dict[str, str]
+    parent: Parent | None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Record":
+        parent = Parent(**saved["parent"]) if saved["parent"] else None
+        return cls(
+            resolve(saved["settings"]),
+            Schedule(**saved["schedule"]),
+            saved["data"],
+            saved["versions"],
+            parent,
+        )
+
+    @property
+    def first_step(self) -> int:
+        return self.parent.first_step if self.parent else 0
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if str(path).startswith("gs:/"):
+            raise InputError(
+                f"The workdir {path} is a bucket. Mount it on every host with Cloud Storage FUSE "
+                "(gcsfuse BUCKET DIR), and give the mounted path."
+            )
+        if "://" in str(path) or not str(path):
+            raise InputError(
+                f"The workdir {str(path)!r} is not a path. Give a folder on a mounted file system."
+            )
+        self.path = Path(path).expanduser().resolve()
+        self.config = self.path / "config.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.ledger = self.path / "ledger.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.logs = self.path / "logs"
+        self.indexes = self.path / "index"
+        self.job = self.path / "job"
+        self.stop_request = self.path / "stop-request"
+        self.lock = self.path / ".ocl-lock"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        """A run that has at least been submitted or begun."""
+        run = cls(path)
+        if not run.lock.exists() and not run._saved():
+            raise InputError(
+                f"{path} is not a run folder." if run.path.exists() else f"{path} does not exist."
+            )
+        return run
+
+    def record(self) -> Record | None:
+        """None until a run has passed its checks here. A folder that holds something else is an error."""
+        saved = self._saved()
+        if saved is None:
+            self._check_unused()
+            return None
+        if saved["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{self} has format {saved['format_version']}, from a newer ocl. Upgrade to open it."
+            )
+        return Record.from_json(saved)
+
+    def write_record(self, record: Record) -> None:
+        write_json(self.config, record.to_json())
+
+    def write_index(self, name: str, index: Mapping[str, Any]) -> None:
+        buffer = io.BytesIO()
+        np.savez_compressed(buffer, **index)
+        self.indexes.mkdir(exist_ok=True)
+        write_atomically(self.indexes / f"{name}.npz", buffer.getvalue())
+
+    def read_index(self, name: str) -> dict[str, np.ndarray] | None:
+        """None if the index is lost: the source is then listed again, and its fingerprint still checked."""
+        try:
+            with np.load(self.indexes / f"{name}.npz") as arrays:
+                return dict(arrays)
+        except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+            return None
+
+    def _saved(self) -> dict[str, Any] | None:
+        saved = read_json(self.config)
+        return (
+            saved
+            if isinstance(saved, dict) and {"format_version", "settings", "schedule"} <= set(saved)
+            else None
+        )
+
+    def _check_unused(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"The workdir {self} is a file.")
+        if self.lock.exists() and not self.config.exists() and not self.checkpoints.steps():
+            return
+        if found := sorted({entry.name for entry in self.path.glob("*")} - _HARMLESS):
+            raise InputError(
+                f"The workdir {self} holds something else ({', '.join(found[:3])}) and no config.json of an ocl run. "
+                "Choose a new or empty folder."
+            )
+
+
+def find_checkpoint(name: str | os.PathLike[str]) -> tuple[RunFolder, Record, int]:
+    """The run and step that `DIR` or `DIR@STEP` names. Without a step, it is the newest whole checkpoint."""
+    path, at, step = str(name).rpartition("@")
+    if not (at and step.isdecimal()) or Path(name).is_dir():
+        path, step = str(name), ""
+    run = RunFolder.existing(path)
+    record, steps = run.record(), run.checkpoints.steps()
+    if record is None or not steps:
+        raise InputError(f"{run} has no checkpoint yet.")
+    if not step:
+        newest = run.checkpoints.newest_whole()
+        if newest is None:
+            raise InputError(f"The only checkpoint of {run} is damaged.")
+        return run, record, newest
+    if int(step) not in steps:
+        raise InputError(f"{run} has no checkpoint at step {step}. It has: {', '.join(map(str, steps))}.")
+    if damage := run.checkpoints.damage(int(step)):
+        raise InputError(f"The checkpoint {name} is damaged: {damage}.")
+    return run, record, int(step)

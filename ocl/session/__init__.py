@@ -1,0 +1,1 @@
+"""One attempt at a run, as rank 0 and as the other ranks go through it."""

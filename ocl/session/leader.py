@@ -1,0 +1,190 @@
+"""Rank 0's side of an attempt. It alone writes to the run folder."""
+
+import contextlib
+import shutil
+from typing import TYPE_CHECKING
+
+from ocl import preflight
+from ocl.cluster.team import Team
+from ocl.config.settings import Settings
+from ocl.errors import DivergedError, InputError, OclError, StoppedError
+from ocl.runs import cost, lock
+from ocl.runs.clock import Clock
+from ocl.runs.console import ProgressDisplay, also_logging_to, counted, log
+from ocl.runs.folder import Record, RunFolder
+from ocl.runs.ledger import Recorder
+from ocl.runs.metrics import MetricsLog
+from ocl.runs.stopping import OVER_BUDGET, StopRequest, requested_stop
+from ocl.runs.versions import versions
+
+if TYPE_CHECKING:
+    from ocl.session.trainer import Trainer
+
+
+class Leader:
+    def __init__(
+        self,
+        settings: Settings,
+        run: RunFolder,
+        team: Team,
+        clock: Clock,
+        stop: StopRequest,
+        held: contextlib.ExitStack,
+    ) -> None:
+        self._settings, self._run, self._team, self._clock, self._stop = settings, run, team, clock, stop
+        self._held = held
+        self._recorder: Recorder | None = None
+        self._accepted = False
+        self._folder_existed, self._folder_was_ours = run.path.exists(), run.lock.exists()
+
+    def open(self, record: Record | None, fork: str | None) -> None:
+        """Takes the folder, starts the ledger, and opens the data and the checkpoint."""
+        run, settings = self._run, self._settings
+        preflight.check_budget(settings, run)
+        self._held.enter_context(lock.claim(run))
+        if record:
+            # A resume is checked before anything is written. A first start may spend minutes listing its
+            # data, and that time belongs in the ledger.
+            self._inputs = preflight.Inputs.of_run(settings, run, record)
+            self._checkpoint = run.checkpoints.newest_whole()
+            self._clock.step = record.first_step if self._checkpoint is None else self._checkpoint
+        self._recorder = Recorder(run, self._clock, settings.train.batch_size)
+        if not record:
+            self._inputs, self._checkpoint = preflight.Inputs.of_run(settings, run, None), None
+        self._is_new = record is None
+        self._parent = record.parent if record else preflight.find_parent(self._inputs, fork)
+        if self._parent and self._checkpoint is None:
+            self._recorder.start_at(self._parent.first_step)
+        if not self._team.member.job:  # a job's supervisor clears the request itself
+            run.stop_request.unlink(missing_ok=True)
+        self._stop.poll(self._reason_to_stop)
+
+    def train(self) -> OclError | None:
+        """Returns why the run ended early, if it did so in good order."""
+        from ocl.session.trainer import Trainer, connect
+
+        assert self._recorder is not None
+        inputs, attempt = self._inputs, self._recorder.attempt
+        attempt.hosts, attempt.versions = self._team.hosts(), versions()
+        self._team.share(attempt.id)
+        self._team.gather(None)  # every rank sees the folder
+        devices = connect(self._team.member, self._settings)
+        attempt.devices, attempt.device_kind, attempt.platform = devices.count, devices.kind, devices.platform
+        trainer = Trainer(inputs, devices, self._clock, self._stop)
+        record = Record(trainer.settings, inputs.schedule, inputs.fingerprint, attempt.versions, self._parent)
+        self._brief_followers(record)
+        self._accept(record, trainer)
+        try:
+            self._run_loop(record, trainer)
+            ending = self._stopped(record) if self._clock.step < record.schedule.steps else None
+        except DivergedError as error:
+            raise self._diverged(error) from None
+        self._recorder.close(ending)
+        return ending
+
+    def fail(self, error: OclError) -> None:
+        """Records a failure, or takes back every trace of a start that was refused."""
+        if self._recorder is None:
+            return
+        if self._accepted or not isinstance(error, InputError):
+            self._recorder.close(error)
+            return
+        self._recorder.withdraw()
+        if not self._folder_was_ours and not self._run.config.exists():
+            shutil.rmtree(self._run.indexes, ignore_errors=True)
+            self._run.lock.unlink()
+            with contextlib.suppress(OSError):
+                if not self._folder_existed:
+                    self._run.path.rmdir()
+
+    def _reason_to_stop(self) -> str | None:
+        assert self._recorder is not None
+        spent = preflight.over_budget(self._settings, self._recorder.attempts())
+        return requested_stop(self._run) or (OVER_BUDGET if spent else None)
+
+    def _brief_followers(self, record: Record) -> None:
+        inputs, run = self._inputs, self._run
+        if self._is_new:
+            run.write_index("data", inputs.dataset.source.index)
+        if inputs.eval_source and self._team.links:
+            run.write_index("eval", inputs.eval_source.index)
+        self._team.share({"record": record.to_json(), "checkpoint": self._checkpoint})
+        with self._clock.waiting_for_peers():
+            self._team.gather(None)  # every rank has the same data
+
+    def _accept(self, record: Record, trainer: "Trainer") -> None:
+        """Every check has passed: from here on the attempt counts."""
+        assert self._recorder is not None
+        self._accepted, run, attempt, probe = True, self._run, self._recorder.attempt, self._inputs.probe
+        if self._is_new:
+            run.write_record(record)
+        self._held.enter_context(also_logging_to(run.logs / "train.log"))
+        run.checkpoints.clear_after(self._checkpoint)
+        attempt.peak_tflops = trainer.peak_tflops
+        attempt.nominal_flops_per_step, attempt.executed_flops_per_step = trainer.flops
+        attempt.knn_split = probe.split if probe and probe.bank else None
+
+        settings, shape = record.settings, trainer.backbone.shape
+        log.info(
+            "Training a ViT of %s parameters on %s of %s (%s, %s) for %s of %d.",
+            f"{shape.parameters:,}",
+            counted(record.schedule.examples, "image"),
+            settings.data.source,
+            f"split {settings.data.split}",
+            "grey" if shape.channels == 1 else "RGB",
+            counted(record.schedule.steps, "step"),
+            settings.train.batch_size,
+        )
+        devices = counted(attempt.devices, f"{attempt.device_kind} device")
+        log.info(
+            "Using %s in %s, with %s.", devices, counted(len(attempt.hosts), "process"), settings.model.dtype
+        )
+        if probe and probe.bank:
+            source = settings.eval.source or settings.data.source
+            scored = counted(len(probe.queries), "image")
+            log.info(
+                "kNN is scored on %s of %s (split %s), with a bank of %d.",
+                scored,
+                source,
+                probe.split,
+                len(probe.bank),
+            )
+        elif probe:
+            log.info("No labelled held-out split, so no kNN: set data.holdout or eval.source to get it.")
+        if self._checkpoint is not None:
+            log.info("Resuming from the checkpoint at step %d.", self._checkpoint)
+        elif not self._is_new:
+            log.info("There is no checkpoint to resume from: starting at step %d.", record.first_step)
+
+    def _run_loop(self, record: Record, trainer: "Trainer") -> None:
+        from ocl.train.reporter import Reporter
+        from ocl.train.storage import Saver
+
+        recorder, run, step, steps = self._recorder, self._run, self._clock.step, record.schedule.steps
+        assert recorder is not None
+        metrics = MetricsLog(run, first_new=0 if step == record.first_step else step + 1)
+        saver = Saver(
+            run.checkpoints,
+            record.settings.checkpoint,
+            lambda: cost.cost_with_inheritance(recorder.attempts(), record.parent),
+        )
+        (run.logs / "parameters.txt").write_text(trainer.parameter_overview())
+        with contextlib.closing(saver), ProgressDisplay(step, steps) as display:
+            reporter = Reporter(record.settings, steps, self._clock, metrics, display)
+            trainer.run(run, record, self._checkpoint, saver, reporter)
+
+    def _stopped(self, record: Record) -> StoppedError:
+        reason = self._stop.reason or "another rank received a signal"
+        then = "Raise that to continue" if reason == OVER_BUDGET else "The same command continues it"
+        return StoppedError(
+            f"Saved and stopped at step {self._clock.step} of {record.schedule.steps}, because {reason}. {then}."
+        )
+
+    def _diverged(self, error: DivergedError) -> DivergedError:
+        good = self._run.checkpoints.latest()
+        how = (
+            "Start again in a new workdir"
+            if good is None
+            else f"The last good checkpoint is step {good}: try --fork {self._run}@{good}"
+        )
+        return DivergedError(f"The run diverged. {error} {how} with a lower train.base_learning_rate.")

@@ -1,0 +1,111 @@
+"""The part of an attempt that needs JAX: it builds the model, the step and the monitor, and runs the loop."""
+
+import contextlib
+
+import jax
+import numpy as np
+from clu import parameter_overview
+
+from ocl.cluster.member import Member
+from ocl.config.settings import Settings
+from ocl.config.validate import check_devices
+from ocl.data.loader import batches
+from ocl.evaluate.monitor import Monitor
+from ocl.model.backbone import Backbone
+from ocl.model.shape import step_flops
+from ocl.objectives.table import OBJECTIVES
+from ocl.preflight import Inputs
+from ocl.runs.clock import Clock
+from ocl.runs.folder import Record, RunFolder, find_checkpoint
+from ocl.runs.stopping import StopRequest
+from ocl.train import mesh, storage
+from ocl.train.feed import Feed
+from ocl.train.loop import Loop
+from ocl.train.reporter import Reporter
+from ocl.train.step import Step, TrainState, make_step
+
+
+def connect(member: Member, settings: Settings) -> mesh.Devices:
+    if member.size > 1:
+        limits = settings.watchdog
+        patience = limits.join_seconds + limits.silence_seconds + 60
+        mesh.join_job(
+            member.address(member.host),
+            member.address(member.listen_host),
+            member.size,
+            member.rank,
+            patience,
+        )
+    return mesh.Devices()
+
+
+class Trainer:
+    def __init__(self, inputs: Inputs, devices: mesh.Devices, clock: Clock, stop: StopRequest) -> None:
+        """Makes the choices that depend on the devices, and checks them. Nothing compiles yet."""
+        self._inputs, self._devices, self._clock, self._stop = inputs, devices, clock, stop
+        settings = inputs.dataset.settings
+        check_devices(settings, devices.count)
+        dtype = devices.choose_dtype(settings)
+        self.settings = settings = settings.replace({"model.dtype": dtype})
+        attention = devices.choose_attention(settings)
+        self.backbone = Backbone.of(settings, dtype, attention)
+        self.flops = step_flops(settings, attention)
+        self.peak_tflops = settings.log.peak_tflops or mesh.peak_tflops(devices.kind)
+        self._objective = OBJECTIVES[settings.objective.name](settings, self.backbone)
+
+    def parameter_overview(self) -> str:
+        shapes = {
+            name: jax.ShapeDtypeStruct(shape, np.float32)
+            for name, shape in self.backbone.weight_shapes.items()
+        }
+        return parameter_overview.get_parameter_overview(shapes, include_stats=False) + "\n"
+
+    def run(
+        self,
+        run: RunFolder,
+        record: Record,
+        checkpoint: int | None,
+        saver: storage.Saver | None,
+        reporter: Reporter | None,
+    ) -> None:
+        settings, devices, clock, inputs = self.settings, self._devices, self._clock, self._inputs
+        steps, rows = range(clock.step, inputs.schedule.steps), devices.own_rows(settings.train.batch_size)
+        # The feed starts first, so that its workers start while the step compiles.
+        feed = Feed(
+            batches(inputs.dataset.train, settings, steps, rows, devices.choose_workers(settings)),
+            devices,
+            clock,
+        )
+        with contextlib.closing(feed):
+            state = devices.replicate(self._first_state(run, record, checkpoint))
+            if saver and record.parent and checkpoint is None:  # the parent may prune its checkpoint, or move
+                with clock.during("saving"):
+                    saver.save(state, clock.step, milestone=False)
+            with clock.during("compiling"):
+                step, monitor = self._compile(state), None
+                if inputs.probe:
+                    monitor = Monitor(
+                        inputs.probe, settings, self.backbone, devices, clock, scores=reporter is not None
+                    )
+            loop = Loop(
+                settings, inputs.schedule, devices, step, feed, monitor, clock, self._stop, saver, reporter
+            )
+            loop.run(state, monitor_first=clock.step == record.first_step)
+
+    def _first_state(self, run: RunFolder, record: Record, checkpoint: int | None) -> TrainState:
+        if checkpoint is not None:
+            return storage.read_state(run.checkpoints.state(checkpoint))
+        if record.parent is None:
+            return TrainState.fresh(self._objective.initial_params())
+        parent, _, step = find_checkpoint(f"{record.parent.path}@{record.parent.step}")
+        if record.parent.kind == "fork":
+            return storage.read_state(parent.checkpoints.state(step))
+        encoder = storage.read_encoder(parent.checkpoints.state(step), self.backbone.weight_shapes)
+        return TrainState.fresh(self._objective.initial_params() | {"encoder": encoder})
+
+    def _compile(self, state: TrainState) -> Step:
+        settings, shape = self.settings, self.backbone.shape
+        images = (settings.train.batch_size, shape.image_size, shape.image_size, shape.channels)
+        arguments = [(images, np.uint8), ((), np.uint32), ((self._devices.count,), np.bool_)]
+        step = make_step(self._objective, self._devices, settings.train, self._inputs.schedule)
+        return step.lower(state, *(jax.ShapeDtypeStruct(*argument) for argument in arguments)).compile()

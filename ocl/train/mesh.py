@@ -1,0 +1,104 @@
+"""All devices as one data-parallel mesh."""
+
+import collections
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ocl.config.settings import Settings
+from ocl.errors import InputError
+
+BATCH = PartitionSpec("batch")
+WHOLE = PartitionSpec()
+
+# Dense bf16 TFLOP/s from the makers' data sheets. The first name found in a device's kind applies.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GB200": 2500, "B200": 2250,
+    "A100": 312, "L40S": 362, "L40": 181, "L4": 121,
+    "TPU v4": 275, "TPU v5 lite": 197, "TPU v5e": 197, "TPU v5": 459, "TPU v5p": 459, "TPU v6 lite": 918,
+}  # fmt: skip
+
+
+def peak_tflops(device_kind: str) -> float | None:
+    words = f" {device_kind.replace('-', ' ')} "
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if f" {name} " in words), None)
+
+
+def join_job(coordinator: str, bind_address: str, processes: int, rank: int, timeout: float) -> None:
+    # ocl handles signals and dead peers itself, so JAX must neither take SIGTERM nor give up first.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=bind_address,
+        initialization_timeout=int(timeout),
+        heartbeat_timeout_seconds=int(timeout),
+        shutdown_timeout_seconds=30,
+    )
+
+
+class Devices:
+    def __init__(self, devices: Sequence[jax.Device] | None = None) -> None:
+        # In the order of processes, so that each host holds one run of rows.
+        ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+        shares = collections.Counter(device.process_index for device in ordered)
+        if len(set(shares.values())) > 1:
+            raise InputError(
+                f"Every process needs the same number of devices, but they have {list(shares.values())}."
+            )
+        self.mesh = Mesh(np.array(ordered), ("batch",))
+        self.by_row = NamedSharding(self.mesh, BATCH)
+        self.everywhere = NamedSharding(self.mesh, WHOLE)
+        self.count, self.processes = len(ordered), len(shares)
+        self.platform: str = ordered[0].platform
+        self.kind: str = ordered[0].device_kind
+        self._first_local = next(device for device in ordered if device.process_index == jax.process_index())
+
+    def own_rows(self, batch_size: int) -> range:
+        share = batch_size // self.processes
+        return range(jax.process_index() * share, (jax.process_index() + 1) * share)
+
+    def shard(self, rows: np.ndarray) -> jax.Array:
+        """A global array, from this host's rows of it."""
+        return jax.make_array_from_process_local_data(self.by_row, rows)
+
+    def replicate(self, tree: Any) -> Any:
+        """Arrays that every host holds a copy of, on every device."""
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, self.everywhere, lambda _: x), tree
+        )
+
+    def choose_dtype(self, settings: Settings) -> str:
+        return settings.model.dtype or ("float32" if self.platform == "cpu" else "bfloat16")
+
+    def choose_attention(self, settings: Settings) -> str:
+        features = settings.model.width // settings.model.heads
+        major, dot, _ = str(getattr(self._first_local, "compute_capability", "")).partition(".")
+        is_ampere_or_later = self.platform == "gpu" and bool(dot) and int(major) >= 8
+        fits = (
+            is_ampere_or_later
+            and settings.model.dtype == "bfloat16"
+            and features % 8 == 0
+            and features <= 128
+        )
+        if settings.model.attention == "cudnn" and not fits:
+            raise InputError(
+                "model.attention=cudnn needs an NVIDIA GPU from Ampere on, model.dtype=bfloat16, and heads whose "
+                "size is a multiple of 8 up to 128."
+            )
+        return settings.model.attention or ("cudnn" if fits else "xla")
+
+    def choose_workers(self, settings: Settings) -> int:
+        """Every core but one decodes for an accelerator. On the CPU, the step needs the cores itself."""
+        if settings.data.workers is not None:
+            return settings.data.workers
+        if self.platform == "cpu" or settings.data.source == "digits":
+            return 0
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(cores - 1, 16 * self.count // self.processes)
