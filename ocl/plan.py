@@ -65,11 +65,7 @@ def _with_data(settings: Settings) -> tuple[Settings, Schedule]:
         if data.source not in _PUBLISHED_SIZES or data.split not in (None, "train") or data.holdout:
             raise
         examples = _PUBLISHED_SIZES[data.source]
-        log.warning(
-            "%s is not prepared here, so this plan takes its published size: %d images.",
-            data.source,
-            examples,
-        )
+        log.warning("%s is not prepared here, so this plan takes its published size: %d images.", data.source, examples)
         return with_statistics(settings, data.channels or 3), Schedule.of(settings, examples)
     inputs = Inputs.open(settings)
     find_parent(inputs, None)

@@ -13,6 +13,7 @@ from ocl.errors import InputError, StoppedError
 from ocl.runs import cost, ledger
 from ocl.runs.console import log
 from ocl.runs.folder import Parent, Record, RunFolder, find_checkpoint
+from ocl.runs.stopping import OVER_BUDGET
 
 _SHAPE = ("model.width", "model.depth", "model.heads", "model.patch_size", "data.channels")
 
@@ -42,9 +43,7 @@ class Inputs:
         except InputError as error:
             if fingerprint is None:
                 raise
-            raise InputError(
-                f"The data in {settings.data.source} is not what this run trains on. {error}"
-            ) from error
+            raise InputError(f"The data in {settings.data.source} is not what this run trains on. {error}") from error
         schedule = Schedule.of(settings, len(dataset.train))
         eval_name = dataset.separate_eval_source if schedule.monitor_every else None
         eval_source = open_source(eval_name, eval_index) if eval_name else None
@@ -64,9 +63,7 @@ def resumed_settings(settings: Settings, record: Record | None, fork: str | None
         _, at, step = fork.rpartition("@")
         parent = record.parent
         if not parent or parent.kind != "fork" or (at and step.isdecimal() and int(step) != parent.step):
-            raise InputError(
-                f"The workdir holds a run that was not forked from {fork}. A fork needs a new --workdir."
-            )
+            raise InputError(f"The workdir holds a run that was not forked from {fork}. A fork needs a new --workdir.")
     return continue_from(record.settings, settings)
 
 
@@ -81,10 +78,21 @@ def over_budget(settings: Settings, attempts: list[ledger.Attempt]) -> bool:
 
 def check_budget(settings: Settings, run: RunFolder) -> None:
     if over_budget(settings, ledger.read(run)):
-        raise StoppedError(
-            f"This run has used its budget, train.max_device_hours={settings.train.max_device_hours:g}. "
-            "Raise that to continue."
-        )
+        raise StoppedError(f"The run cannot go on, because {OVER_BUDGET}. Raise that to continue.")
+
+
+def check_before_queueing(settings: Settings, run: RunFolder, fork: str | None, with_data: bool) -> bool:
+    """Makes the checks that the job will make again when it starts, and says whether it has work to do."""
+    record = run.record()
+    settings = resumed_settings(settings, record, fork)
+    if is_finished(run, record):
+        return False
+    check_budget(settings, run)
+    if with_data:
+        inputs = Inputs.of_run(settings, run, record)
+        if record is None:
+            find_parent(inputs, fork)
+    return True
 
 
 def find_parent(inputs: Inputs, fork: str | None) -> Parent | None:
@@ -95,9 +103,7 @@ def find_parent(inputs: Inputs, fork: str | None) -> Parent | None:
         return None
     run, record, step = find_checkpoint(name)
     theirs, ours = record.settings.flat(), settings.flat()
-    if misfits := [
-        f"{key} is {theirs[key]} there and {ours[key]} here" for key in _SHAPE if theirs[key] != ours[key]
-    ]:
+    if misfits := [f"{key} is {theirs[key]} there and {ours[key]} here" for key in _SHAPE if theirs[key] != ours[key]]:
         raise InputError(f"The weights of {name} do not fit this model: {'; '.join(misfits)}.")
     if kind == "fork":
         if step >= inputs.schedule.steps:

@@ -25,9 +25,7 @@ def preview(settings: Settings, out: Path, count: int) -> int:
     batch = min(settings.train.batch_size, len(dataset.train))
     settings, count = dataset.settings.replace({"train.batch_size": batch}), min(count, batch)
     images = load_rows(dataset.train, settings, step=0, rows=range(count))
-    views = split_views(
-        example_keys(settings.seed, 0, np.arange(count)), settings.patches, settings.view_patches
-    )
+    views = split_views(example_keys(settings.seed, 0, np.arange(count)), settings.patches, settings.view_patches)
 
     side = settings.data.image_size
     tile = side * (_TILE // side) or side

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ocl import __version__
-from ocl.cli import costs, training
+from ocl.cli import costs, jobs, training
 from ocl.cli.arguments import TAKES_SETTINGS
 from ocl.errors import OclError
 
@@ -21,6 +21,9 @@ app.command(context_settings=TAKES_SETTINGS)(training.pretrain)
 app.command(context_settings=TAKES_SETTINGS)(training.plan)
 app.command(context_settings=TAKES_SETTINGS)(training.preview)
 app.command()(training.recipes)
+app.command(context_settings=TAKES_SETTINGS)(jobs.submit)
+app.command()(jobs.status)
+app.command()(jobs.cancel)
 app.command()(costs.ledger)
 
 

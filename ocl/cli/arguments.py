@@ -8,20 +8,14 @@ import typer
 TAKES_SETTINGS = {"ignore_unknown_options": True}
 
 Recipe = Annotated[
-    str,
-    typer.Argument(metavar="RECIPE", help="A name from `ocl recipes`, or a Python file with get_config()."),
+    str, typer.Argument(metavar="RECIPE", help="A name from `ocl recipes`, or a Python file with get_config().")
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[KEY=VALUE]...", help="Settings that override the recipe. `ocl plan` lists them all."
-    ),
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings that override the recipe. `ocl plan` lists them all."),
 ]
-Workdir = Annotated[
-    str, typer.Option(metavar="DIR", help="The run folder: new, empty, or the run to resume.")
-]
+Workdir = Annotated[str, typer.Option(metavar="DIR", help="The run folder: new, empty, or the run to resume.")]
 Fork = Annotated[
-    str | None,
-    typer.Option(metavar="DIR@STEP", help="Start from another run's checkpoint, with its full state."),
+    str | None, typer.Option(metavar="DIR@STEP", help="Start from another run's checkpoint, with its full state.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -20,9 +20,7 @@ _COLUMNS = (
 def ledger(
     workdirs: Annotated[list[str], typer.Argument(metavar="DIR...", help="Run folders.")],
     json: Json = False,
-    csv: Annotated[
-        bool, typer.Option("--csv", help="Print a row for each run, and one for the total.")
-    ] = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print a row for each run, and one for the total.")] = False,
 ) -> None:
     """Show what runs cost, and where their time went."""
     from ocl.runs import cost
@@ -41,9 +39,7 @@ def ledger(
         _print_totals(accounts[0])
         _print_attempts(accounts[0]["attempt_details"])
     else:
-        rows = [
-            (run["workdir"], run["attempts"], *(hours(run[key]) for key in _COLUMNS[1:4])) for run in accounts
-        ]
+        rows = [(run["workdir"], run["attempts"], *(hours(run[key]) for key in _COLUMNS[1:4])) for run in accounts]
         print_table([("Run", "Attempts", "Wall-clock hours", "Device-hours", "GPU-hours"), *rows])
         print()
         _print_totals(total)
@@ -51,9 +47,7 @@ def ledger(
 
 def _print_csv(accounts: list[dict[str, Any]]) -> None:
     # A workdir is an absolute path, so no spreadsheet takes it for a formula.
-    writer = csv_module.DictWriter(
-        sys.stdout, ["workdir", *_COLUMNS], extrasaction="ignore", lineterminator="\n"
-    )
+    writer = csv_module.DictWriter(sys.stdout, ["workdir", *_COLUMNS], extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     writer.writerows(accounts)
 
@@ -70,20 +64,14 @@ def _print_totals(total: dict[str, Any]) -> None:
             (f"  {PHASES[phase]}", f"{duration(3600 * spent)} ({spent / (total['wall_hours'] or 1):.0%})")
             for phase, spent in total["hours_by_phase"].items()
         ),
-        (
-            "Device-hours",
-            f"{hours(total['device_hours'])} ({', '.join(total['device_kinds']) or 'no devices yet'})",
-        ),
+        ("Device-hours", f"{hours(total['device_hours'])} ({', '.join(total['device_kinds']) or 'no devices yet'})"),
         ("GPU-hours", hours(total["gpu_hours"]) if total["gpu_hours"] else "none"),
         ("In the queue", duration(3600 * total["queue_hours"])),
         ("Images seen", f"{total['images_seen']:,} in {total['steps']:,} steps"),
         ("Lost and redone", f"{total['steps_lost']:,} steps, {duration(3600 * total['lost_hours'])}"),
         ("Goodput", f"{total['goodput'] or 0:.0%} of the wall-clock time went to steps that were kept"),
         ("FLOPs", f"{total['nominal_flops']:.3g} nominal, {total['executed_flops']:.3g} executed"),
-        (
-            "Utilisation",
-            "no peak is known (set log.peak_tflops)" if used is None else f"{used:.1%} of {peaks}",
-        ),
+        ("Utilisation", "no peak is known (set log.peak_tflops)" if used is None else f"{used:.1%} of {peaks}"),
     ]
     if parent := total.get("parent"):
         origin = f"{parent['kind']} from {parent['path']}@{parent['step']}"

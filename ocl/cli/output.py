@@ -1,7 +1,10 @@
 """Printing results to standard output."""
 
+import contextlib
 import json
-from collections.abc import Iterable, Sequence
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 
@@ -23,6 +26,29 @@ def hours(value: float) -> str:
 
 def cost_in_words(cost: dict[str, Any]) -> str:
     names = {"wall_hours": "wall-clock hours", "device_hours": "device-hours", "gpu_hours": "GPU-hours"}
-    return ", ".join(
-        f"{hours(cost[key])} {name}" for key, name in names.items() if cost[key] or key != "gpu_hours"
-    )
+    return ", ".join(f"{hours(cost[key])} {name}" for key, name in names.items() if cost[key] or key != "gpu_hours")
+
+
+@contextlib.contextmanager
+def standard_output_kept_clear() -> Iterator[None]:
+    """Sends what recipes and libraries print to standard error. Gloo, for one, greets every peer."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def print_result(result: dict[str, Any]) -> None:
+    rows = [("Finished", f"step {result['step']}, in {result['workdir']}")]
+    if result["knn_top1"] is not None:
+        before = "" if result["initial_knn_top1"] is None else f"{result['initial_knn_top1']:.1f}% before, "
+        rows.append(("kNN", f"{before}{result['knn_top1']:.1f}% after (top-1 on the {result['knn_split']} split)"))
+    rows.append(("Cost", f"{cost_in_words(result)}, on {' and '.join(result['device_kinds'])}"))
+    if result["inherited"]:
+        rows.append(("Inherited", cost_in_words(result["inherited"])))
+    print_table(rows)

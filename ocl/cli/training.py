@@ -1,16 +1,12 @@
 """`ocl pretrain`, `plan`, `preview` and `recipes`."""
 
-import contextlib
-import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from ocl.cli.arguments import Fork, Json, Overrides, Recipe, Workdir
-from ocl.cli.output import cost_in_words, print_json, print_table
+from ocl.cli.output import print_json, print_result, print_table, standard_output_kept_clear
 
 
 def pretrain(
@@ -23,47 +19,16 @@ def pretrain(
     from ocl.runs.clock import Clock, process_age
     from ocl.runs.folder import RunFolder
 
-    with _standard_output_kept_clear():
-        result = run_attempt(
-            load_settings(recipe, overrides or []), RunFolder(workdir), fork, Clock(process_age())
-        )
+    with standard_output_kept_clear():
+        result = run_attempt(load_settings(recipe, overrides or []), RunFolder(workdir), fork, Clock(process_age()))
     if Member.from_environment().leads:
-        print_json(result) if json else _print_result(result)
-
-
-@contextlib.contextmanager
-def _standard_output_kept_clear() -> Iterator[None]:
-    """Sends what recipes and libraries print to standard error. Gloo, for one, greets every peer."""
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
-
-
-def _print_result(result: dict[str, Any]) -> None:
-    rows = [("Finished", f"step {result['step']}, in {result['workdir']}")]
-    if result["knn_top1"] is not None:
-        before = "" if result["initial_knn_top1"] is None else f"{result['initial_knn_top1']:.1f}% before, "
-        rows.append(
-            ("kNN", f"{before}{result['knn_top1']:.1f}% after (top-1 on the {result['knn_split']} split)")
-        )
-    rows.append(("Cost", f"{cost_in_words(result)}, on {' and '.join(result['device_kinds'])}"))
-    if result["inherited"]:
-        rows.append(("Inherited", cost_in_words(result["inherited"])))
-    print_table(rows)
+        print_json(result) if json else print_result(result)
 
 
 def plan(
     recipe: Recipe,
     overrides: Overrides = None,
-    gpus: Annotated[
-        int | None, typer.Option(min=1, help="Plan for this many GPUs, not for this machine.")
-    ] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="Plan for this many GPUs, not for this machine.")] = None,
     json: Json = False,
 ) -> None:
     """Show a run's settings, steps, FLOPs and memory. Trains nothing."""
@@ -72,13 +37,11 @@ def plan(
     from ocl.plan import plan as make_plan
     from ocl.runs.console import counted
 
-    with _standard_output_kept_clear():
+    with standard_output_kept_clear():
         result = make_plan(load_settings(recipe, overrides or []), gpus)
     if json:
         return print_json(result)
-    print_table(
-        (key, "none" if value is None else value) for key, value in flatten(result["settings"]).items()
-    )
+    print_table((key, "none" if value is None else value) for key, value in flatten(result["settings"]).items())
     print()
     lines = {
         "Data": "{examples:,} images, {steps_per_epoch:,} steps an epoch",
@@ -92,7 +55,9 @@ def plan(
     }
     state, activations = (result[key] / 2**30 for key in ("state_bytes", "activation_bytes"))
     devices = counted(result["devices"], f"{result['device_kind']} device")
-    memory = f"about {state + activations:.3g} GiB a device on {devices}: {state:.3g} state, {activations:.3g} activations"
+    memory = (
+        f"about {state + activations:.3g} GiB a device on {devices}: {state:.3g} state, {activations:.3g} activations"
+    )
     print_table([*((name, line.format(**result)) for name, line in lines.items()), ("Memory", memory)])
 
 

@@ -39,6 +39,4 @@ def check_shared_folder(run: RunFolder, attempt_id: str) -> None:
             )
         time.sleep(0.2)
         if run.path.is_dir():
-            os.close(
-                os.open(run.path, os.O_RDONLY)
-            )  # opening a folder makes NFS drop what it has cached of it
+            os.close(os.open(run.path, os.O_RDONLY))  # opening a folder makes NFS drop what it has cached of it

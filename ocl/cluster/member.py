@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from ocl.errors import InputError
 
 COORDINATOR, PROCESSES, RANK = VARIABLES = ("OCL_COORDINATOR", "OCL_NUM_PROCESSES", "OCL_PROCESS_ID")
-JOB = "OCL_JOB"  # set by `ocl submit` alone
+# `ocl submit` alone sets these: the job's name, and the number of GPUs that it got for this process.
+JOB, GPUS = "OCL_JOB", "OCL_GPUS"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,7 @@ class Member:
     size: int = 1
     rank: int = 0
     job: str = ""
+    gpus: int = 0
 
     @classmethod
     def from_environment(cls) -> "Member":
@@ -26,16 +35,14 @@ class Member:
         if not any(given):
             return cls(job=job)
         if missing := [name for name, value in zip(VARIABLES, given, strict=True) if not value]:
-            raise InputError(
-                f"To join a job, set all of {', '.join(VARIABLES)}. Not set: {', '.join(missing)}."
-            )
+            raise InputError(f"To join a job, set all of {', '.join(VARIABLES)}. Not set: {', '.join(missing)}.")
         address, size, rank = given
         host, _, port = address.rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 65536):
             raise InputError(f"{COORDINATOR} must be HOST:PORT, but is {address!r}.")
         if not (size.isdecimal() and rank.isdecimal() and int(rank) < int(size)):
             raise InputError(f"{RANK} ({rank}) must be a number from 0 to one below {PROCESSES} ({size}).")
-        return cls(host.strip("[]"), int(port), int(size), int(rank), job)
+        return cls(host.strip("[]"), int(port), int(size), int(rank), job, int(os.environ.get(GPUS, 0)))
 
     @property
     def leads(self) -> bool:
@@ -44,11 +51,8 @@ class Member:
     @property
     def listen_host(self) -> str:
         """Loopback, unless the job spans hosts. A host's own name may resolve to an address only it can reach."""
-        try:
-            if self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback:
-                return self.host
-        except ValueError:
-            pass
+        if is_loopback(self.host):
+            return self.host
         return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
 
     def address(self, host: str) -> str:

@@ -135,14 +135,8 @@ class Team:
 
     def _misfit(self, hello: dict[str, Any]) -> InputError | None:
         if hello["size"] != self.member.size:
-            return InputError(
-                f"Rank {hello['rank']} expects {hello['size']} processes, and rank 0 {self.member.size}."
-            )
-        return (
-            InputError(f"Two processes both claim rank {hello['rank']}.")
-            if hello["rank"] in self.links
-            else None
-        )
+            return InputError(f"Rank {hello['rank']} expects {hello['size']} processes, and rank 0 {self.member.size}.")
+        return InputError(f"Two processes both claim rank {hello['rank']}.") if hello["rank"] in self.links else None
 
     def _call(self) -> None:
         while not self.links:
@@ -186,6 +180,4 @@ class Team:
             else:
                 link.has_left.set()
                 return
-        self._on_failure(
-            OclError(f"The process of {link.name} died without a word: it was killed, or it crashed.")
-        )
+        self._on_failure(OclError(f"The process of {link.name} died without a word: it was killed, or it crashed."))

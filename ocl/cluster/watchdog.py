@@ -12,12 +12,11 @@ from ocl.cluster.member import Member
 from ocl.cluster.team import Team
 from ocl.config.settings import WatchdogSettings
 from ocl.errors import OclError, StoppedError, explain, from_status
-from ocl.runs.clock import PHASES, Clock
+from ocl.runs.clock import PHASES, SLOW_PHASES, Clock
 from ocl.runs.console import log_ending
 from ocl.runs.stopping import StopRequest
 
 _ROUND_SECONDS = 0.5
-_SLOW_PHASES = ("startup", "compiling")  # they cannot report progress, and may rightly take long
 _SLOW_PHASE_SECONDS = 1800.0
 _JOIN_AFTER_STOP_SECONDS = 15.0
 _LEAVE_SECONDS = 20.0
@@ -121,22 +120,17 @@ class Watchdog:
     def _stalled(self, own: dict[str, Any]) -> OclError | None:
         if not self.team.member.leads:
             return None
-        beats = {self.team.name: own} | {
-            link.name: link.beat for link in list(self.team.links.values()) if link.beat
-        }
+        beats = {self.team.name: own} | {link.name: link.beat for link in list(self.team.links.values()) if link.beat}
         limit = self._limits.stall_seconds
-        if any(beat["phase"] in _SLOW_PHASES for beat in beats.values()):
+        if any(beat["phase"] in SLOW_PHASES for beat in beats.values()):
             limit = max(limit, _SLOW_PHASE_SECONDS, self._limits.join_seconds)
         if min(beat["idle"] for beat in beats.values()) <= limit:
             return None
         # The others wait for the stuck rank in a step, or in a collective outside one.
-        stuck = {
-            name: beat for name, beat in beats.items() if beat["phase"] != "steps" and not beat["on_peers"]
-        }
+        stuck = {name: beat for name, beat in beats.items() if beat["phase"] != "steps" and not beat["on_peers"]}
         lowest = min(beat["step"] for beat in beats.values())
         stuck = stuck or {name: beat for name, beat in beats.items() if beat["step"] == lowest}
         places = [
-            f"{name} is stuck after step {beat['step']} ({PHASES[beat['phase']]})"
-            for name, beat in stuck.items()
+            f"{name} is stuck after step {beat['step']} ({PHASES[beat['phase']]})" for name, beat in stuck.items()
         ]
         return OclError(f"No progress for {limit:g} s (watchdog.stall_seconds): {'; '.join(places[:8])}.")

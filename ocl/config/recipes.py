@@ -31,9 +31,7 @@ def defaults() -> ConfigDict:
     return ConfigDict(nest(Settings().flat()), type_safe=False).lock()
 
 
-def load_recipe(
-    recipe: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()
-) -> ConfigDict:
+def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()) -> ConfigDict:
     """A shipped recipe, or a Python file with `get_config()`, as a complete ConfigDict.
 
     `overrides` are `"key=value"` strings, as on the command line, or a mapping from dotted keys to values.
@@ -62,9 +60,7 @@ def load_settings(recipe: str, overrides: Sequence[str]) -> Settings:
 
 def _given(config: ConfigDict) -> dict[str, Any]:
     """The values by dotted key. A recipe may leave the source to whoever uses it."""
-    return {
-        key: value for key, value in flatten(config.to_dict()).items() if (key, value) != ("data.source", "")
-    }
+    return {key: value for key, value in flatten(config.to_dict()).items() if (key, value) != ("data.source", "")}
 
 
 def _run(recipe: str | os.PathLike[str]) -> ConfigDict:

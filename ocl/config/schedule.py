@@ -27,9 +27,7 @@ class Schedule:
         per_epoch = examples // train.batch_size
         steps = train.steps or (train.epochs or 0) * per_epoch
         if steps > MAX_STEPS:
-            raise InputError(
-                f"train.epochs ({train.epochs}) makes {steps:,} steps; the limit is {MAX_STEPS:,}."
-            )
+            raise InputError(f"train.epochs ({train.epochs}) makes {steps:,} steps; the limit is {MAX_STEPS:,}.")
         monitor, milestone = settings.monitor.every_steps, settings.checkpoint.milestone_every_steps
         return cls(
             examples=examples,

@@ -55,9 +55,7 @@ class DataSettings:
         Range(lambda values: all(0 <= value <= 1 for value in values), "from 0 to 1 for each channel")
     )
     std: tuple[float, ...] | None = automatic(
-        Range(
-            lambda values: all(0 < value <= 1 for value in values), "above 0 and at most 1 for each channel"
-        )
+        Range(lambda values: all(0 < value <= 1 for value in values), "above 0 and at most 1 for each channel")
     )
     crop: bool = fixed(True)
     crop_min_area: float = fixed(0.2, NONZERO_SHARE)
@@ -198,7 +196,7 @@ SPECS = dict(_specs(Settings))
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
     return flat

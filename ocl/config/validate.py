@@ -38,9 +38,7 @@ def _check_fit(settings: Settings) -> None:
             f"{settings.patches} in all."
         )
     if batch % settings.contrast_size:
-        raise InputError(
-            f"objective.contrast_size ({settings.contrast_size}) must divide train.batch_size ({batch})."
-        )
+        raise InputError(f"objective.contrast_size ({settings.contrast_size}) must divide train.batch_size ({batch}).")
 
 
 def check_devices(settings: Settings, devices: int) -> None:

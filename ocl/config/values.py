@@ -9,12 +9,7 @@ from ocl.config.settings import SPECS, Spec
 from ocl.errors import InputError, suggestion
 
 _UNSET = {"", "auto", "none", "null"}
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True} | {
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True} | {"false": False, "no": False, "off": False, "0": False}
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp32": "float32", "f32": "float32"}
 _TYPE_WORDS = {
     bool: "true or false",
@@ -33,9 +28,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         name, equals, text = argument.partition("=")
         key = name.strip().removeprefix("--").removeprefix("config.")
         if not equals and not name.startswith("--config."):
-            raise InputError(
-                f"{argument!r} is not an option of this command, nor a setting written as key=value."
-            )
+            raise InputError(f"{argument!r} is not an option of this command, nor a setting written as key=value.")
         spec = _spec(key)
         given = text if equals else next(remaining, None)
         if given is None:

@@ -55,9 +55,7 @@ class Dataset:
         """The number of training examples, and a digest of each in an even sample."""
         sample = spread(self.train, SAMPLE)
         with ThreadPoolExecutor(8) as pool:
-            digests = pool.map(
-                lambda i: hashlib.sha256(bytes(sample[i].image)).hexdigest()[:8], range(len(sample))
-            )
+            digests = pool.map(lambda i: hashlib.sha256(bytes(sample[i].image)).hexdigest()[:8], range(len(sample)))
             return {"examples": len(self.train), "sample": " ".join(digests)}
 
     def check_unchanged(self, saved: dict[str, Any]) -> None:
@@ -83,34 +81,21 @@ class Dataset:
                 raise InputError(f"eval.source ({self.settings.eval.source}) has no labels to score with.")
             if wanted in (None, sources.HOLDOUT) and not sources.held_out_split(source, bank):
                 source = sources.with_holdout(source, bank, EVAL_HOLDOUT)
-        split = (
-            sources.named_split(source, wanted, "eval.split")
-            if wanted
-            else sources.held_out_split(source, bank)
-        )
+        split = sources.named_split(source, wanted, "eval.split") if wanted else sources.held_out_split(source, bank)
         if split == bank:
             raise InputError(f"eval.split is {split}, which is the training split. Name a held-out one.")
         labelled = split and all(sources.has_labels(source.splits[name]) for name in (split, bank))
         if wanted and not labelled:
-            raise InputError(
-                f"eval.split is {split}, but it or the split {bank} has no labels to score with."
-            )
+            raise InputError(f"eval.split is {split}, but it or the split {bank} has no labels to score with.")
         monitor = self.settings.monitor
         probe = Probe(_capped(source.splits[split or bank], monitor.query_size), split or bank)
-        return (
-            dataclasses.replace(probe, bank=_capped(source.splits[bank], monitor.bank_size))
-            if labelled
-            else probe
-        )
+        return dataclasses.replace(probe, bank=_capped(source.splits[bank], monitor.bank_size)) if labelled else probe
 
 
 def with_statistics(settings: Settings, channels: int) -> Settings:
     """The settings for images with this many channels."""
     chosen: dict[str, Any] = {"data.channels": channels}
-    for key, given, usual in (
-        ("data.mean", settings.data.mean, _MEAN),
-        ("data.std", settings.data.std, _STD),
-    ):
+    for key, given, usual in (("data.mean", settings.data.mean, _MEAN), ("data.std", settings.data.std, _STD)):
         if given and len(given) not in (1, channels):
             raise InputError(f"{key} has {len(given)} values, but data.channels is {channels}.")
         chosen[key] = given or usual[channels]
@@ -124,6 +109,4 @@ def _capped(examples: Examples, most: int) -> Examples:
 
 def _channels(examples: Examples) -> int:
     sample = spread(examples, SAMPLE)
-    return (
-        1 if all(read_image(sample, position, None)[0].mode == "L" for position in range(len(sample))) else 3
-    )
+    return 1 if all(read_image(sample, position, None)[0].mode == "L" for position in range(len(sample))) else 3

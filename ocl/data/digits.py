@@ -39,6 +39,4 @@ def open_digits() -> Source:
     images = np.rint(table[:, :-1] * 255 / _WHITE).astype(np.uint8).reshape(-1, 8, 8)
     targets = table[:, -1].astype(np.int64)
     parts = {"train": slice(TRAIN_IMAGES), "test": slice(TRAIN_IMAGES, None)}
-    return Source(
-        {name: Digits(images[part], targets[part]) for name, part in parts.items()}, list("0123456789")
-    )
+    return Source({name: Digits(images[part], targets[part]) for name, part in parts.items()}, list("0123456789"))

@@ -59,6 +59,4 @@ class Subset:
 
 def spread(examples: Examples, count: int) -> Subset:
     """At most `count` examples, evenly spaced from the first to the last."""
-    return Subset(
-        examples, np.linspace(0, len(examples) - 1, min(count, len(examples))).round().astype(np.int64)
-    )
+    return Subset(examples, np.linspace(0, len(examples) - 1, min(count, len(examples))).round().astype(np.int64))

@@ -59,6 +59,8 @@ def _list(root: Path) -> Index:
         folders = [(parts, files) for parts, files in _walk(root, (), frozenset()) if files]
     except OSError as error:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.") from error
+    if not folders and (info := next(root.glob("*/*/dataset_info.json"), None)):
+        raise InputError(f"The source {root} holds TFDS sets. Name one of them, such as {info.parents[1]}.")
     if not folders:
         raise InputError(f"The source {root} is empty: it has no file that ends in {', '.join(SUFFIXES)}.")
     class_level = int(_has_splits(root, [parts for parts, _ in folders]))
@@ -78,19 +80,13 @@ def _list(root: Path) -> Index:
     }
 
 
-def _walk(
-    folder: Path, parts: tuple[str, ...], above: frozenset[Path]
-) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+def _walk(folder: Path, parts: tuple[str, ...], above: frozenset[Path]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
     """Each folder with its images, sorted so that every file system gives the same order."""
     real = folder.resolve()
     if real in above:  # a link back up the tree
         return
     with os.scandir(folder) as scan:
-        entries = {
-            entry.name: entry.is_dir()
-            for entry in scan
-            if entry.name[0] != "." and entry.name not in _CLUTTER
-        }
+        entries = {entry.name: entry.is_dir() for entry in scan if entry.name[0] != "." and entry.name not in _CLUTTER}
     names = sorted(entries, key=os.fsencode)
     yield parts, [name for name in names if not entries[name] and name.lower().endswith(SUFFIXES)]
     for name in filter(entries.get, names):
@@ -105,9 +101,7 @@ def _has_splits(root: Path, folders: Sequence[tuple[str, ...]]) -> bool:
         return True
     train_has_classes = any(len(parts) > 1 and parts[0].lower() in train for parts in folders)
     if train_has_classes or (train and held_out):
-        others = ", ".join(
-            "loose images" if name == "." else name for name in sorted(top - train - held_out)[:5]
-        )
+        others = ", ".join("loose images" if name == "." else name for name in sorted(top - train - held_out)[:5])
         raise InputError(
             f"The layout of {root} is ambiguous: {', '.join(sorted(train | held_out))} looks like a split, but "
             f"beside it there are also {others}. Move those away, or name the split's own folder as the source."

@@ -26,9 +26,7 @@ def locate(name: str) -> Path | None:
     folder = Path(name).expanduser().resolve()
     if not folder.is_dir():
         state = "is a file" if folder.exists() else "does not exist"
-        raise InputError(
-            f"The source {name} {state}. Give `digits`, an image folder, a TFDS folder or tfds:NAME."
-        )
+        raise InputError(f"The source {name} {state}. Give `digits`, an image folder, a TFDS folder or tfds:NAME.")
     return newest_version(folder) or folder
 
 
@@ -45,9 +43,7 @@ def training_split(source: Source, wanted: str | None, setting: str) -> str:
     if wanted is None:
         usual = [name for name in (*TRAIN_NAMES, WHOLE) if name in source.splits]
         if not usual and len(source.splits) != 1:
-            raise InputError(
-                f"The source of {setting} has no `train` split, only {', '.join(source.splits)}."
-            )
+            raise InputError(f"The source of {setting} has no `train` split, only {', '.join(source.splits)}.")
         wanted = (usual or list(source.splits))[0]
     return named_split(source, wanted, setting)
 
@@ -79,9 +75,7 @@ def with_holdout(source: Source, split: str, share: float) -> Source:
     examples = source.splits[split]
     shuffled = epoch_order(0, 0, len(examples))
     labels = examples.labels()[shuffled]
-    by_class = np.split(
-        shuffled[np.argsort(labels, kind="stable")], np.cumsum(np.unique_counts(labels).counts)[:-1]
-    )
+    by_class = np.split(shuffled[np.argsort(labels, kind="stable")], np.cumsum(np.unique_counts(labels).counts)[:-1])
     held = np.zeros(len(examples), bool)
     for members in by_class:
         held[members[: min(round(share * len(members)), len(members) - 1)]] = True

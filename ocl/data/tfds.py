@@ -103,9 +103,8 @@ class Records:
             _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
             with contextlib.suppress(ValueError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-            self._readers[shard] = ArrayRecordReader(
-                str(shard), "readahead_buffer_size:0,max_parallelism:0", 32_768
-            )
+            options = "readahead_buffer_size:0,max_parallelism:0"  # the settings for random access
+            self._readers[shard] = ArrayRecordReader(str(shard), options, file_reader_buffer_size=32_768)
         return self._readers[shard]
 
 
@@ -120,9 +119,7 @@ def open_tfds(folder: Path, index: Index | None) -> Source:
     index = index or _describe(folder)
     layout = json.loads(str(index["layout"]))
     splits = {
-        name: Records(
-            [folder / shard for shard in shards], lengths, index.get(f"offsets.{name}"), layout["keys"]
-        )
+        name: Records([folder / shard for shard in shards], lengths, index.get(f"offsets.{name}"), layout["keys"])
         for name, (shards, lengths) in layout["splits"].items()
     }
     return Source(splits, layout["classes"], index)
@@ -137,15 +134,11 @@ def _describe(folder: Path) -> Index:
         raise InputError(f"{folder} is not a readable TFDS set: {error}") from error
     file_format = info.file_format.value if info.file_format else "tfrecord"
     if file_format not in ("array_record", "tfrecord"):
-        raise InputError(
-            f"{folder} is stored as {file_format}. ocl reads TFDS sets as array_record and tfrecord."
-        )
+        raise InputError(f"{folder} is stored as {file_format}. ocl reads TFDS sets as array_record and tfrecord.")
     image_key = _feature_of(info.features, tfds.features.Image, "image")
     label_key = _feature_of(info.features, tfds.features.ClassLabel, "label")
     if image_key is None:
-        raise InputError(
-            f"{folder} has no feature named `image`, nor one single image feature: {info.features}"
-        )
+        raise InputError(f"{folder} has no feature named `image`, nor one single image feature: {info.features}")
 
     index, splits = {}, {}
     for name, split in info.splits.items():

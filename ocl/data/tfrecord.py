@@ -47,14 +47,13 @@ def record_offsets(shards: Sequence[Path], lengths: Sequence[int]) -> Int[np.nda
 
 
 def _scan(shard: Path, expected: int) -> Int[np.ndarray, " records"]:
-    offsets, position, size = [], 0, shard.stat().st_size
+    offsets: list[int] = []
+    position, size = 0, shard.stat().st_size
     with shard.open("rb", buffering=0) as file:
         while position + _HEADER.size <= size and len(offsets) < expected:
             offsets.append(position)
             (length,) = _HEADER.unpack(os.pread(file.fileno(), _HEADER.size, position))
             position += _HEADER.size + length + _FOOTER
     if position != size or len(offsets) != expected:
-        raise InputError(
-            f"{shard} is cut short or damaged: it does not hold the {expected} records listed for it."
-        )
+        raise InputError(f"{shard} is cut short or damaged: it does not hold the {expected} records listed for it.")
     return np.array(offsets, np.int64)

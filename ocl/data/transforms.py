@@ -13,6 +13,7 @@ Box = tuple[int, int, int, int]
 
 _TRIES = 10
 _MAX_ASPECT = 4 / 3
+_MAX_ELONGATION = 32
 DRAWS = 3 + 2 * _TRIES  # the flip, the corner, and an area and an aspect for each try
 
 
@@ -45,14 +46,16 @@ def random_box(width: int, height: int, min_area: float, draws: Float[np.ndarray
 
 def centre_crop(image: Image.Image, size: int, fraction: float) -> Pixels:
     """Resizes the short side to `size / fraction`, and takes the central square of `size`."""
-    short, edges = int(size / fraction), []
-    for side in image.size:
-        resized = short * side // min(image.size)
-        start = round((resized - size) / 2)
-        edges.append((start * side / resized, (start + size) * side / resized))
-    # Resizing only the box that is kept bounds the work for a very long, thin image.
-    (left, right), (top, bottom) = edges
-    return _pixels(image.resize((size, size), Image.Resampling.BICUBIC, box=(left, top, right, bottom)))
+    longest = _MAX_ELONGATION * min(image.size)
+    if max(image.size) > longest:  # a sliver of 1 x 100,000 pixels would otherwise be enlarged whole
+        image = _centre(image, min(image.width, longest), min(image.height, longest))
+    width, height = (int(size / fraction) * side // min(image.size) for side in image.size)
+    return _pixels(_centre(image.resize((width, height), Image.Resampling.BICUBIC), size, size))
+
+
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))
 
 
 def _pixels(image: Image.Image) -> Pixels:

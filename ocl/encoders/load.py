@@ -48,7 +48,7 @@ class Encoder:
             pixels = np.asarray(image)
             if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
                 raise InputError(
-                    f"Each image must be uint8 [height, width, channels], but one is {pixels.dtype} {list(pixels.shape)}."
+                    f"Each image must be uint8 [height, width, channels], not {pixels.dtype} {list(pixels.shape)}."
                 )
             image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
             fraction = 1.0 if image.size == (self.image_size, self.image_size) else fraction
@@ -59,6 +59,4 @@ def load_encoder(encoder: str | os.PathLike[str]) -> Encoder:
     """The encoder in a run folder's newest checkpoint, or in the one that `DIR@STEP` names."""
     run, record, step = find_checkpoint(encoder)
     backbone = Backbone.of(record.settings, "float32", "xla")
-    return Encoder(
-        record.settings, backbone, read_encoder(run.checkpoints.state(step), backbone.weight_shapes), step
-    )
+    return Encoder(record.settings, backbone, read_encoder(run.checkpoints.state(step), backbone.weight_shapes), step)

@@ -13,9 +13,7 @@ _SIMILARITIES_AT_ONCE = 2**25
 
 
 def knn_predict(
-    bank: Float[np.ndarray, "bank width"],
-    labels: Int[np.ndarray, " bank"],
-    queries: Float[np.ndarray, "queries width"],
+    bank: Float[np.ndarray, "bank width"], labels: Int[np.ndarray, " bank"], queries: Float[np.ndarray, "queries width"]
 ) -> Int[np.ndarray, " queries"]:
     rows = max(_SIMILARITIES_AT_ONCE // len(bank), 1)
     on_device = jnp.asarray(bank)

@@ -26,13 +26,7 @@ class Monitor:
     """Every process calls it, and embeds its own share of the images. Only the first computes the scores."""
 
     def __init__(
-        self,
-        probe: Probe,
-        settings: Settings,
-        backbone: Backbone,
-        devices: Devices,
-        clock: Clock,
-        scores: bool,
+        self, probe: Probe, settings: Settings, backbone: Backbone, devices: Devices, clock: Clock, scores: bool
     ) -> None:
         self._probe, self._data, self._devices, self._clock, self._scores = (
             probe,
@@ -50,18 +44,10 @@ class Monitor:
         specs = (WHOLE, BATCH, BATCH)
         sharded = jax.shard_map(embed, mesh=devices.mesh, in_specs=specs, out_specs=BATCH, check_vma=False)
         shape, rows = backbone.shape, devices.by_row
-        weights = {
-            name: jax.ShapeDtypeStruct(size, np.float32) for name, size in backbone.weight_shapes.items()
-        }
-        images = jax.ShapeDtypeStruct(
-            (self._batch_size, shape.image_size, shape.image_size, shape.channels), np.uint8
-        )
-        jitted = jax.jit(
-            sharded, in_shardings=(devices.everywhere, rows, rows), out_shardings=devices.everywhere
-        )
-        self._embed = jitted.lower(
-            weights, images, jax.ShapeDtypeStruct((self._batch_size,), np.int32)
-        ).compile()
+        weights = {name: jax.ShapeDtypeStruct(size, np.float32) for name, size in backbone.weight_shapes.items()}
+        images = jax.ShapeDtypeStruct((self._batch_size, shape.image_size, shape.image_size, shape.channels), np.uint8)
+        jitted = jax.jit(sharded, in_shardings=(devices.everywhere, rows, rows), out_shardings=devices.everywhere)
+        self._embed = jitted.lower(weights, images, jax.ShapeDtypeStruct((self._batch_size,), np.int32)).compile()
 
     def __call__(self, params: Weights, step: int) -> dict[str, float]:
         with self._clock.during("monitoring"):
@@ -81,9 +67,7 @@ class Monitor:
                 )
             return ({"knn_top1": _knn_top1(bank, queries)} if bank else {}) | scores
 
-    def _features(
-        self, weights: Weights, name: str, examples: Examples
-    ) -> tuple[Float[np.ndarray, "n width"], Labels]:
+    def _features(self, weights: Weights, name: str, examples: Examples) -> tuple[Float[np.ndarray, "n width"], Labels]:
         if name not in self._decoded:
             self._decoded[name] = self._decode(examples)
         features, labels = [], []
@@ -112,7 +96,5 @@ class Monitor:
 
 
 def _knn_top1(bank: tuple[np.ndarray, Labels], queries: tuple[np.ndarray, Labels]) -> float:
-    (known, labels), (asked, truth) = (
-        [part[pair[1] != UNLABELLED] for part in pair] for pair in (bank, queries)
-    )
+    (known, labels), (asked, truth) = ([part[pair[1] != UNLABELLED] for part in pair] for pair in (bank, queries))
     return 100 * float(np.mean(knn_predict(known, labels, asked) == truth))

@@ -20,9 +20,7 @@ def fused_attention(query: Heads, key: Heads, value: Heads, length: int) -> Head
     # The lengths are given even when nothing is padded: without a padding mask, cuDNN's backward pass can
     # return NaN for sequences that do not fill its tiles.
     lengths = jnp.full(len(key), length, jnp.int32)
-    return jax.nn.dot_product_attention(
-        query, key, value, key_value_seq_lengths=lengths, implementation="cudnn"
-    )
+    return jax.nn.dot_product_attention(query, key, value, key_value_seq_lengths=lengths, implementation="cudnn")
 
 
 ATTENTION = {"xla": plain_attention, "cudnn": fused_attention}

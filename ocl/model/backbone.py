@@ -61,16 +61,11 @@ class Backbone:
         return features.reshape(batch, count, -1)
 
     def _apply(
-        self,
-        weights: Weights,
-        patches: UInt8[Array, "batch patches values"],
-        positions: Int[Array, "#batch patches"],
+        self, weights: Weights, patches: UInt8[Array, "batch patches values"], positions: Int[Array, "#batch patches"]
     ) -> Float[Array, "batch width"]:
-        model = nnx.merge(self._graph, self._tree.unflatten([weights[name] for name in self.weight_shapes]))
+        model = nnx.merge(self._graph, jax.tree.unflatten(self._tree, [weights[name] for name in self.weight_shapes]))
         # Accelerators round the inputs of float32 products to fewer bits unless they are told not to.
-        exact = (
-            jax.default_matmul_precision("highest") if self.dtype == "float32" else contextlib.nullcontext()
-        )
+        exact = jax.default_matmul_precision("highest") if self.dtype == "float32" else contextlib.nullcontext()
         with exact:
             return model(normalise(patches, self.mean, self.std), positions)
 

@@ -7,9 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped, UInt8
 
 
-def patchify(
-    images: Shaped[Array, "batch size size channels"], size: int
-) -> Shaped[Array, "batch patches values"]:
+def patchify(images: Shaped[Array, "batch size size channels"], size: int) -> Shaped[Array, "batch patches values"]:
     """Patches in row-major order, each flattened as (row, column, channel)."""
     batch, height, width, channels = images.shape
     tiles = images.reshape(batch, height // size, size, width // size, size * channels)

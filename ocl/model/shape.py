@@ -22,13 +22,7 @@ class ViTShape:
         data, model = settings.data, settings.model
         assert data.channels is not None, "the channels are chosen when the source is opened"
         return cls(
-            data.image_size,
-            model.patch_size,
-            data.channels,
-            model.width,
-            model.depth,
-            model.heads,
-            model.norm_epsilon,
+            data.image_size, model.patch_size, data.channels, model.width, model.depth, model.heads, model.norm_epsilon
         )
 
     @property
@@ -62,9 +56,9 @@ class ViTShape:
 
     def saved_activations(self, tokens: int) -> int:
         """Roughly how many values of one sequence the backward pass needs."""
-        # A block keeps two inputs and two outputs of norms, qkv, attention's output, and GELU's input,
-        # output and slope. The last block keeps only what keys and values need.
-        return tokens * self.width * ((self.depth - 1) * (8 + 3 * MLP_RATIO) + 4)
+        # A block keeps two inputs and two outputs of norms, qkv, attention's output, and GELU's input and
+        # output. XLA keeps about four widths more. The last block keeps only what keys and values need.
+        return tokens * self.width * ((self.depth - 1) * (12 + 2 * MLP_RATIO) + 4)
 
     def _embed_flops(self, patches: int) -> int:
         return 2 * patches * self.patch_values * self.width

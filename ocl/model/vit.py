@@ -15,9 +15,19 @@ Tokens = Float[Array, "batch tokens width"]
 def _norm(shape: ViTShape, dtype: str, rngs: nnx.Rngs) -> nnx.LayerNorm:
     # The statistics are float32 either way. The one-pass variance loses digits that only float32 would show.
     fast = dtype != "float32"
-    return nnx.LayerNorm(
-        shape.width, epsilon=shape.norm_epsilon, dtype=dtype, use_fast_variance=fast, rngs=rngs
-    )
+    return nnx.LayerNorm(shape.width, epsilon=shape.norm_epsilon, dtype=dtype, use_fast_variance=fast, rngs=rngs)
+
+
+@jax.checkpoint  # the backward pass recomputes this from its input, and so keeps nothing else
+def _gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The exact GELU, in float32 whatever it is given."""
+    wide = x.astype(jnp.float32)
+    return (wide * (1 + jax.lax.erf(wide * 0.5**0.5)) / 2).astype(x.dtype)
+
+
+def _per_token(layer: nnx.Linear, x: Float[Array, "batch tokens inputs"]) -> Float[Array, "batch tokens outputs"]:
+    """As one matrix of tokens: XLA's CPU code for the weight gradient is much slower over two batch axes."""
+    return layer(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:2], -1)
 
 
 class Block(nnx.Module):
@@ -33,7 +43,7 @@ class Block(nnx.Module):
         self.fc2 = nnx.Linear(MLP_RATIO * width, width, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Tokens, length: int) -> Tokens:
-        query, key, value = self._split(self.qkv(self.norm1(x)), 3)
+        query, key, value = self._split(_per_token(self.qkv, self.norm1(x)), 3)
         return self._finish(x, ATTENTION[self.attention](query, key, value, length))
 
     def cls_only(self, x: Tokens, length: int) -> Float[Array, "batch 1 width"]:
@@ -49,8 +59,8 @@ class Block(nnx.Module):
         return [part.reshape(*part.shape[:2], self.heads, -1) for part in jnp.split(packed, parts, axis=-1)]
 
     def _finish(self, x: Tokens, attended: Float[Array, "batch tokens heads features"]) -> Tokens:
-        x = x + self.proj(attended.reshape(x.shape))
-        return x + self.fc2(jax.nn.gelu(self.fc1(self.norm2(x)), approximate=False))
+        x = x + _per_token(self.proj, attended.reshape(x.shape))
+        return x + _per_token(self.fc2, _gelu(_per_token(self.fc1, self.norm2(x))))
 
 
 class ViT(nnx.Module):
@@ -68,7 +78,7 @@ class ViT(nnx.Module):
         self, patches: Float[Array, "batch patches values"], positions: Int[Array, "#batch patches"]
     ) -> Float[Array, "batch width"]:
         """The CLS output for normalised patches, each with its row-major place in the image."""
-        x = self.patch_embed(patches)
+        x = _per_token(self.patch_embed, patches)
         table = jnp.asarray(sincos_positions(self.shape.grid, self.shape.width))
         x = (x + table[positions]).astype(x.dtype)
         cls = jnp.broadcast_to(self.cls_token[...].astype(x.dtype), (len(x), 1, self.shape.width))

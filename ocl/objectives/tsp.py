@@ -6,11 +6,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 
 def tsp_loss(
-    a: Float[ArrayLike, "batch width"],
-    b: Float[ArrayLike, "batch width"],
-    *,
-    kappa: float,
-    temperature: float,
+    a: Float[ArrayLike, "batch width"], b: Float[ArrayLike, "batch width"], *, kappa: float, temperature: float
 ) -> Float[Array, ""]:
     """The symmetric loss for matching row i of `a` with row i of `b`, in float32. It normalises both."""
     a, b = jnp.asarray(a, jnp.float32), jnp.asarray(b, jnp.float32)

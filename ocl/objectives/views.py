@@ -1,11 +1,12 @@
 """Hiding patches, and splitting the rest into two views."""
 
 import jax
+import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
 
 def example_keys(
-    seed: UInt32[Array, ""] | int, step: Int[Array, ""] | int, rows: Int[Array, " batch"]
+    seed: UInt32[Array, ""] | int, step: Int[Array, ""] | int, rows: Int[Array | np.ndarray, " batch"]
 ) -> PRNGKeyArray:
     """A key for each row of the global batch. It does not depend on which device holds the row."""
     step_key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)

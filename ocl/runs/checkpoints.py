@@ -40,12 +40,8 @@ class Checkpoints:
         draft.mkdir(parents=True)
         try:
             yield draft / "state"
-            files = {
-                str(path.relative_to(draft)): _checksum(path) for path in draft.rglob("*") if path.is_file()
-            }
-            write_json(
-                draft / _MANIFEST, {"step": step, "milestone": milestone, "cost": cost, "files": files}
-            )
+            files = {str(path.relative_to(draft)): _checksum(path) for path in draft.rglob("*") if path.is_file()}
+            write_json(draft / _MANIFEST, {"step": step, "milestone": milestone, "cost": cost, "files": files})
             draft.rename(self.folder / str(step))
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -63,9 +59,7 @@ class Checkpoints:
             files = self.manifest(step).get("files")
             if not files:
                 return f"{_MANIFEST} is missing"
-            changed = (
-                name for name, crc in files.items() if _checksum(self.folder / str(step) / name) != crc
-            )
+            changed = (name for name, crc in files.items() if _checksum(self.folder / str(step) / name) != crc)
             return next((f"{name} is not as it was written" for name in changed), None)
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
@@ -79,13 +73,9 @@ class Checkpoints:
             damage = self.damage(step)
             if damage is None:
                 return step
-            log.warning(
-                "The checkpoint at step %d is damaged (%s): going back to the one before.", step, damage
-            )
+            log.warning("The checkpoint at step %d is damaged (%s): going back to the one before.", step, damage)
         if len(steps) > 1:
-            raise InputError(
-                f"Every checkpoint in {self.folder} is damaged. To start again, move that folder away."
-            )
+            raise InputError(f"Every checkpoint in {self.folder} is damaged. To start again, move that folder away.")
         return None
 
     def clear_after(self, step: int | None) -> None:
@@ -95,9 +85,7 @@ class Checkpoints:
             shutil.rmtree(draft)
         for damaged in self.steps():
             if step is None or damaged > step:
-                (self.folder / str(damaged)).rename(
-                    tempfile.mkdtemp(prefix=f"damaged-{damaged}-", dir=self.folder)
-                )
+                (self.folder / str(damaged)).rename(tempfile.mkdtemp(prefix=f"damaged-{damaged}-", dir=self.folder))
 
 
 def _checksum(path: Path) -> int:

@@ -15,14 +15,13 @@ PHASES = {
     "saving": "saving",
     "monitoring": "monitoring",
 }
+SLOW_PHASES = ("startup", "compiling")  # they cannot report progress, and may rightly take long
 
 
 def process_age() -> float:
     """Seconds since this process began, so that starting Python counts too."""
     began = psutil.Process().create_time()
-    if hasattr(
-        time, "CLOCK_BOOTTIME"
-    ):  # Linux gives the time of boot only to the second, but the uptime exactly
+    if hasattr(time, "CLOCK_BOOTTIME"):  # Linux gives the time of boot only to the second, but the uptime exactly
         return time.clock_gettime(time.CLOCK_BOOTTIME) - (began - psutil.boot_time())
     return time.time() - began
 

@@ -81,11 +81,7 @@ class ProgressDisplay:
         self._on_terminal = sys.stderr.isatty()
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
         self._bar = Progress(
-            *columns,
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
-            refresh_per_second=4,
+            *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
         )
         self._task = self._bar.add_task("", total=steps, completed=first_step)
         self._latest = ""
@@ -103,9 +99,7 @@ class ProgressDisplay:
     def update(self, step: int, seconds_left: float | None, row: Mapping[str, float] | None) -> None:
         left = "" if seconds_left is None else f"  {duration(seconds_left)} left"
         if row:
-            self._latest = describe(
-                {name: row[name] for name in ("loss", "images_per_second") if name in row}
-            )
+            self._latest = describe({name: row[name] for name in ("loss", "images_per_second") if name in row})
             line_is_due = not self._on_terminal and time.monotonic() - self._last_line >= _LINE_SECONDS
             if "rankme" in row or line_is_due:
                 self._last_line = time.monotonic()

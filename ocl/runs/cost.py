@@ -29,9 +29,7 @@ def work_of(attempts: Sequence[Attempt]) -> Iterator[Work]:
         restarts = [later.first_step for later in attempts[number + 1 :]]
         # A checkpoint can be newer than its attempt's last heartbeat.
         reached = max([attempt.last_step, *restarts[:1]])
-        yield Work(
-            attempt, reached - attempt.first_step, max(min([reached, *restarts]) - attempt.first_step, 0)
-        )
+        yield Work(attempt, reached - attempt.first_step, max(min([reached, *restarts]) - attempt.first_step, 0))
 
 
 def totals(work: Sequence[Work]) -> dict[str, Any]:
@@ -39,10 +37,7 @@ def totals(work: Sequence[Work]) -> dict[str, Any]:
     wall = sum(attempt.wall_seconds for attempt in attempts)
     rated = [item for item in work if item.attempt.peak_tflops]
     capacity = sum(
-        (attempt.peak_tflops or 0)
-        * 1e12
-        * attempt.devices
-        * (attempt.seconds["steps"] + attempt.seconds["input"])
+        (attempt.peak_tflops or 0) * 1e12 * attempt.devices * (attempt.seconds["steps"] + attempt.seconds["input"])
         for attempt, _, _ in rated
     )
     return {

@@ -52,13 +52,7 @@ class Record:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Record":
         parent = Parent(**saved["parent"]) if saved["parent"] else None
-        return cls(
-            resolve(saved["settings"]),
-            Schedule(**saved["schedule"]),
-            saved["data"],
-            saved["versions"],
-            parent,
-        )
+        return cls(resolve(saved["settings"]), Schedule(**saved["schedule"]), saved["data"], saved["versions"], parent)
 
     @property
     def first_step(self) -> int:
@@ -73,9 +67,7 @@ class RunFolder:
                 "(gcsfuse BUCKET DIR), and give the mounted path."
             )
         if "://" in str(path) or not str(path):
-            raise InputError(
-                f"The workdir {str(path)!r} is not a path. Give a folder on a mounted file system."
-            )
+            raise InputError(f"The workdir {str(path)!r} is not a path. Give a folder on a mounted file system.")
         self.path = Path(path).expanduser().resolve()
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"
@@ -96,9 +88,7 @@ class RunFolder:
         """A run that has at least been submitted or begun."""
         run = cls(path)
         if not run.lock.exists() and not run._saved():
-            raise InputError(
-                f"{path} is not a run folder." if run.path.exists() else f"{path} does not exist."
-            )
+            raise InputError(f"{path} is not a run folder." if run.path.exists() else f"{path} does not exist.")
         return run
 
     def record(self) -> Record | None:
@@ -108,9 +98,7 @@ class RunFolder:
             self._check_unused()
             return None
         if saved["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{self} has format {saved['format_version']}, from a newer ocl. Upgrade to open it."
-            )
+            raise InputError(f"{self} has format {saved['format_version']}, from a newer ocl. Upgrade to open it.")
         return Record.from_json(saved)
 
     def write_record(self, record: Record) -> None:
@@ -132,11 +120,7 @@ class RunFolder:
 
     def _saved(self) -> dict[str, Any] | None:
         saved = read_json(self.config)
-        return (
-            saved
-            if isinstance(saved, dict) and {"format_version", "settings", "schedule"} <= set(saved)
-            else None
-        )
+        return saved if isinstance(saved, dict) and {"format_version", "settings", "schedule"} <= set(saved) else None
 
     def _check_unused(self) -> None:
         if self.path.exists() and not self.path.is_dir():

@@ -6,6 +6,7 @@ import fcntl
 import socket
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO
 
 from ocl.errors import InputError
@@ -18,34 +19,38 @@ _NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}
 @contextlib.contextmanager
 def claim(run: RunFolder) -> Iterator[None]:
     """Holds the folder, creating it if need be. The system frees it the moment this process dies."""
-    try:
-        run.path.mkdir(parents=True, exist_ok=True)
-        file = run.lock.open("ab")
-    except OSError as error:
-        raise InputError(f"Cannot write to the workdir {run}: {error.strerror}.") from error
-    with file:
-        deadline = time.monotonic() + 1  # `ocl status` takes the lock for an instant
-        while not _take(file, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                raise in_use(run)
-            time.sleep(0.05)
+    with acquire(run, run.lock):
         if _beats_elsewhere(run):
             raise in_use(run)
         yield
 
 
-def is_claimed(run: RunFolder) -> bool:
+def acquire(run: RunFolder, path: Path) -> IO[bytes]:
+    """The lock file, held until every process that has it open closes it."""
     try:
-        with run.lock.open("rb") as file:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("ab")
+    except OSError as error:
+        raise InputError(f"Cannot write to the workdir {run}: {error.strerror}.") from error
+    deadline = time.monotonic() + 1  # `is_held` takes the lock for an instant
+    while not _take(file, fcntl.LOCK_EX):
+        if time.monotonic() > deadline:
+            file.close()
+            raise in_use(run)
+        time.sleep(0.05)
+    return file
+
+
+def is_held(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
             return not _take(file, fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
 
 
 def in_use(run: RunFolder) -> InputError:
-    return InputError(
-        f"The workdir {run} is in use by a live job. `ocl status` shows it, and `ocl cancel` stops it."
-    )
+    return InputError(f"The workdir {run} is in use by a live job. `ocl status` shows it, and `ocl cancel` stops it.")
 
 
 def _take(file: IO[bytes], kind: int) -> bool:

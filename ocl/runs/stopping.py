@@ -40,9 +40,7 @@ class StopRequest:
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
-                if (
-                    number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
-                ):  # as nohup leaves it
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
                     self._handlers[number] = signal.signal(number, self._on_signal)
         return self
 
@@ -70,6 +68,4 @@ class StopRequest:
             with contextlib.suppress(OSError):
                 os.write(2, b"\nSaving a checkpoint. Press Ctrl-C again to leave without it.\n")
         elif time.monotonic() - self._first_interrupt > 1:  # a launcher may pass one Ctrl-C on a second time
-            raise StoppedError(
-                "Stopped by a second Ctrl-C. The same command resumes from the last checkpoint."
-            )
+            raise StoppedError("Stopped by a second Ctrl-C. The same command resumes from the last checkpoint.")

@@ -19,10 +19,7 @@ def summarise(run: RunFolder) -> dict[str, Any]:
         **{name: last.get(name) for name in ("loss", "knn_top1", "rankme")},
         "initial_knn_top1": first.get("knn_top1") if first.get("step") == record.first_step else None,
         "knn_split": attempts[-1].knn_split if attempts else None,
-        **{
-            name: totals[name]
-            for name in ("attempts", "images_seen", "wall_hours", "device_hours", "gpu_hours")
-        },
+        **{name: totals[name] for name in ("attempts", "images_seen", "wall_hours", "device_hours", "gpu_hours")},
         "device_kinds": totals["device_kinds"],
         "inherited": record.parent.cost if record.parent else None,
     }

@@ -39,6 +39,8 @@ class Follower:
         clock.step = record.first_step if checkpoint is None else checkpoint
         # Rank 0 reads the same numbers, and reports a divergence once its last checkpoint is written.
         with contextlib.suppress(DivergedError):
-            Trainer(inputs, devices, clock, self.stop).run(run, record, checkpoint, saver=None, reporter=None)
+            Trainer(inputs, devices, briefing["hosts"], clock, self.stop).run(
+                run, record, checkpoint, saver=None, reporter=None
+            )
         clock.on_peers = True
         return None

@@ -40,8 +40,8 @@ class Leader:
     def open(self, record: Record | None, fork: str | None) -> None:
         """Takes the folder, starts the ledger, and opens the data and the checkpoint."""
         run, settings = self._run, self._settings
-        preflight.check_budget(settings, run)
         self._held.enter_context(lock.claim(run))
+        preflight.check_budget(settings, run)
         if record:
             # A resume is checked before anything is written. A first start may spend minutes listing its
             # data, and that time belongs in the ledger.
@@ -70,7 +70,7 @@ class Leader:
         self._team.gather(None)  # every rank sees the folder
         devices = connect(self._team.member, self._settings)
         attempt.devices, attempt.device_kind, attempt.platform = devices.count, devices.kind, devices.platform
-        trainer = Trainer(inputs, devices, self._clock, self._stop)
+        trainer = Trainer(inputs, devices, attempt.hosts, self._clock, self._stop)
         record = Record(trainer.settings, inputs.schedule, inputs.fingerprint, attempt.versions, self._parent)
         self._brief_followers(record)
         self._accept(record, trainer)
@@ -108,7 +108,7 @@ class Leader:
             run.write_index("data", inputs.dataset.source.index)
         if inputs.eval_source and self._team.links:
             run.write_index("eval", inputs.eval_source.index)
-        self._team.share({"record": record.to_json(), "checkpoint": self._checkpoint})
+        self._team.share({"record": record.to_json(), "checkpoint": self._checkpoint, "hosts": self._team.hosts()})
         with self._clock.waiting_for_peers():
             self._team.gather(None)  # every rank has the same data
 
@@ -136,18 +136,12 @@ class Leader:
             settings.train.batch_size,
         )
         devices = counted(attempt.devices, f"{attempt.device_kind} device")
-        log.info(
-            "Using %s in %s, with %s.", devices, counted(len(attempt.hosts), "process"), settings.model.dtype
-        )
+        log.info("Using %s in %s, with %s.", devices, counted(len(attempt.hosts), "process"), settings.model.dtype)
         if probe and probe.bank:
             source = settings.eval.source or settings.data.source
             scored = counted(len(probe.queries), "image")
             log.info(
-                "kNN is scored on %s of %s (split %s), with a bank of %d.",
-                scored,
-                source,
-                probe.split,
-                len(probe.bank),
+                "kNN is scored on %s of %s (split %s), with a bank of %d.", scored, source, probe.split, len(probe.bank)
             )
         elif probe:
             log.info("No labelled held-out split, so no kNN: set data.holdout or eval.source to get it.")

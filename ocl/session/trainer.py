@@ -1,6 +1,7 @@
 """The part of an attempt that needs JAX: it builds the model, the step and the monitor, and runs the loop."""
 
 import contextlib
+import socket
 
 import jax
 import numpy as np
@@ -10,12 +11,14 @@ from ocl.cluster.member import Member
 from ocl.config.settings import Settings
 from ocl.config.validate import check_devices
 from ocl.data.loader import batches
+from ocl.errors import InputError
 from ocl.evaluate.monitor import Monitor
 from ocl.model.backbone import Backbone
 from ocl.model.shape import step_flops
 from ocl.objectives.table import OBJECTIVES
 from ocl.preflight import Inputs
 from ocl.runs.clock import Clock
+from ocl.runs.console import counted
 from ocl.runs.folder import Record, RunFolder, find_checkpoint
 from ocl.runs.stopping import StopRequest
 from ocl.train import mesh, storage
@@ -30,19 +33,25 @@ def connect(member: Member, settings: Settings) -> mesh.Devices:
         limits = settings.watchdog
         patience = limits.join_seconds + limits.silence_seconds + 60
         mesh.join_job(
-            member.address(member.host),
-            member.address(member.listen_host),
-            member.size,
-            member.rank,
-            patience,
+            member.address(member.host), member.address(member.listen_host), member.size, member.rank, patience
         )
-    return mesh.Devices()
+    devices = mesh.Devices()
+    found = devices.count // devices.processes if devices.platform == "gpu" else 0
+    if found < member.gpus:
+        raise InputError(
+            f"The job holds {counted(member.gpus, 'GPU')} for each process, but JAX finds {found}. "
+            "Install ocl with its cuda extra, and check the driver with nvidia-smi."
+        )
+    return devices
 
 
 class Trainer:
-    def __init__(self, inputs: Inputs, devices: mesh.Devices, clock: Clock, stop: StopRequest) -> None:
+    def __init__(
+        self, inputs: Inputs, devices: mesh.Devices, hosts: list[str], clock: Clock, stop: StopRequest
+    ) -> None:
         """Makes the choices that depend on the devices, and checks them. Nothing compiles yet."""
         self._inputs, self._devices, self._clock, self._stop = inputs, devices, clock, stop
+        self._neighbours = hosts.count(socket.gethostname())
         settings = inputs.dataset.settings
         check_devices(settings, devices.count)
         dtype = devices.choose_dtype(settings)
@@ -54,10 +63,7 @@ class Trainer:
         self._objective = OBJECTIVES[settings.objective.name](settings, self.backbone)
 
     def parameter_overview(self) -> str:
-        shapes = {
-            name: jax.ShapeDtypeStruct(shape, np.float32)
-            for name, shape in self.backbone.weight_shapes.items()
-        }
+        shapes = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in self.backbone.weight_shapes.items()}
         return parameter_overview.get_parameter_overview(shapes, include_stats=False) + "\n"
 
     def run(
@@ -72,7 +78,7 @@ class Trainer:
         steps, rows = range(clock.step, inputs.schedule.steps), devices.own_rows(settings.train.batch_size)
         # The feed starts first, so that its workers start while the step compiles.
         feed = Feed(
-            batches(inputs.dataset.train, settings, steps, rows, devices.choose_workers(settings)),
+            batches(inputs.dataset.train, settings, steps, rows, devices.choose_workers(settings, self._neighbours)),
             devices,
             clock,
         )
@@ -87,9 +93,7 @@ class Trainer:
                     monitor = Monitor(
                         inputs.probe, settings, self.backbone, devices, clock, scores=reporter is not None
                     )
-            loop = Loop(
-                settings, inputs.schedule, devices, step, feed, monitor, clock, self._stop, saver, reporter
-            )
+            loop = Loop(settings, inputs.schedule, devices, step, feed, monitor, clock, self._stop, saver, reporter)
             loop.run(state, monitor_first=clock.step == record.first_step)
 
     def _first_state(self, run: RunFolder, record: Record, checkpoint: int | None) -> TrainState:

@@ -55,7 +55,7 @@ class Loop:
         # A lone process needs no vote, and so stops without another step.
         while sent < self._end and not (self.stop.reason and devices.processes == 1):
             try:
-                images = self.feed.take(lambda: not self._in_flight or self._in_flight[-1].loss.is_ready())
+                images = self.feed.take(self._devices_idle)
             except InputError:
                 self._finish(state)  # an unreadable image costs no finished step
                 raise
@@ -71,6 +71,9 @@ class Loop:
                 self._save(state)
             self._settle(leave=LAG)
         self._finish(state)
+
+    def _devices_idle(self) -> bool:
+        return not self._in_flight or self._in_flight[-1].loss.is_ready()  # type: ignore[attr-defined]
 
     def _settle(self, leave: int) -> None:
         while len(self._in_flight) > leave:
@@ -94,9 +97,7 @@ class Loop:
 
     def _checkpoint_is_due(self, step: int) -> bool:
         intervals = self.settings.checkpoint.every_steps, self.schedule.milestone_every
-        return self.saver is not None and (
-            self.saver.overdue() or any(due(step, every) for every in intervals)
-        )
+        return self.saver is not None and (self.saver.overdue() or any(due(step, every) for every in intervals))
 
     def _save(self, state: TrainState) -> None:
         """Saves after the rows of all steps so far are written, and their losses known to be finite."""

@@ -49,9 +49,7 @@ class Devices:
         ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
         shares = collections.Counter(device.process_index for device in ordered)
         if len(set(shares.values())) > 1:
-            raise InputError(
-                f"Every process needs the same number of devices, but they have {list(shares.values())}."
-            )
+            raise InputError(f"Every process needs the same number of devices, but they have {list(shares.values())}.")
         self.mesh = Mesh(np.array(ordered), ("batch",))
         self.by_row = NamedSharding(self.mesh, BATCH)
         self.everywhere = NamedSharding(self.mesh, WHOLE)
@@ -70,9 +68,7 @@ class Devices:
 
     def replicate(self, tree: Any) -> Any:
         """Arrays that every host holds a copy of, on every device."""
-        return jax.tree.map(
-            lambda x: jax.make_array_from_callback(x.shape, self.everywhere, lambda _: x), tree
-        )
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.everywhere, lambda _: x), tree)
 
     def choose_dtype(self, settings: Settings) -> str:
         return settings.model.dtype or ("float32" if self.platform == "cpu" else "bfloat16")
@@ -81,12 +77,7 @@ class Devices:
         features = settings.model.width // settings.model.heads
         major, dot, _ = str(getattr(self._first_local, "compute_capability", "")).partition(".")
         is_ampere_or_later = self.platform == "gpu" and bool(dot) and int(major) >= 8
-        fits = (
-            is_ampere_or_later
-            and settings.model.dtype == "bfloat16"
-            and features % 8 == 0
-            and features <= 128
-        )
+        fits = is_ampere_or_later and settings.model.dtype == "bfloat16" and features % 8 == 0 and features <= 128
         if settings.model.attention == "cudnn" and not fits:
             raise InputError(
                 "model.attention=cudnn needs an NVIDIA GPU from Ampere on, model.dtype=bfloat16, and heads whose "
@@ -94,11 +85,11 @@ class Devices:
             )
         return settings.model.attention or ("cudnn" if fits else "xla")
 
-    def choose_workers(self, settings: Settings) -> int:
-        """Every core but one decodes for an accelerator. On the CPU, the step needs the cores itself."""
+    def choose_workers(self, settings: Settings, processes_here: int) -> int:
+        """A process's share of the cores, less one, decode for its accelerators. A CPU step needs them itself."""
         if settings.data.workers is not None:
             return settings.data.workers
         if self.platform == "cpu" or settings.data.source == "digits":
             return 0
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(cores - 1, 16 * self.count // self.processes)
+        return min(max(cores // processes_here - 1, 0), 16 * self.count // self.processes)

@@ -10,9 +10,7 @@ from ocl.runs.metrics import MetricsLog
 
 
 class Reporter:
-    def __init__(
-        self, settings: Settings, steps: int, clock: Clock, metrics: MetricsLog, display: ProgressDisplay
-    ):
+    def __init__(self, settings: Settings, steps: int, clock: Clock, metrics: MetricsLog, display: ProgressDisplay):
         self._settings, self._steps, self._clock = settings, steps, clock
         self._metrics, self._display = metrics, display
         self._first_step = self._row_step = clock.step

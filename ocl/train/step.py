@@ -47,9 +47,7 @@ def batch_loss(
 ) -> Float[Array, ""]:
     """Each device encodes its own rows, so only outputs and gradients ever pass between devices."""
 
-    def forward(
-        params: Weights, images: Images, rows: Int[Array, " batch"], seed: Seed, step: Array
-    ) -> Array:
+    def forward(params: Weights, images: Images, rows: Int[Array, " batch"], seed: Seed, step: Array) -> Array:
         return objective.forward(params, images, example_keys(seed, step, rows))
 
     # cuDNN's attention has no rule for the check of varying axes.
@@ -60,9 +58,7 @@ def batch_loss(
 
 def make_step(objective: Objective, devices: Devices, train: TrainSettings, schedule: Schedule) -> Any:
     """The jitted `Step`: AdamW on the objective's loss. It consumes the state that it is given."""
-    rate_at = optax.warmup_cosine_decay_schedule(
-        0.0, schedule.learning_rate, schedule.warmup_steps, schedule.steps
-    )
+    rate_at = optax.warmup_cosine_decay_schedule(0.0, schedule.learning_rate, schedule.warmup_steps, schedule.steps)
     adam = optax.scale_by_adam(b1=0.9, b2=0.95)
     decay = optax.add_decayed_weights(train.weight_decay, mask=_decayed)
 
@@ -78,9 +74,7 @@ def make_step(objective: Objective, devices: Devices, train: TrainSettings, sche
         updates, moments = adam.update(grads, optax.ScaleByAdamState(state.step, state.mu, state.nu))
         updates, _ = decay.update(updates, decay.init(state.params), state.params)
         params = optax.apply_updates(state.params, optax.tree.scale(-rate, updates))
-        return TrainState(state.step + 1, params, moments.mu, moments.nu), Outputs(
-            loss, grad_norm, rate, votes.any()
-        )
+        return TrainState(state.step + 1, params, moments.mu, moments.nu), Outputs(loss, grad_norm, rate, votes.any())
 
     whole, rows = devices.everywhere, devices.by_row
     return jax.jit(step, in_shardings=(whole, rows, whole, rows), out_shardings=whole, donate_argnums=0)

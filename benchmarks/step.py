@@ -1,0 +1,126 @@
+"""Times ocl's training step beside timm with torch.compile, on one device, in one run.
+
+    python benchmarks/step.py                                       ViT-B/16 at batch 512: for a GPU
+    python benchmarks/step.py vit_l16 train.batch_size=256
+    python benchmarks/step.py cifar10 train.batch_size=64           small enough for a CPU
+
+A step is the masks, both views' forward and backward passes, the loss and AdamW, on images that are already
+on the device. Each side runs in its own process, so that each has the device's memory to itself.
+"""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import numpy as np
+from jaxtyping import UInt8
+
+from ocl.config.recipes import load_settings
+from ocl.config.schedule import Schedule
+from ocl.config.settings import Settings
+from ocl.data.dataset import with_statistics
+
+Result = dict[str, Any]
+WARM_UP_STEPS, ROUNDS = 4, 5
+
+
+def random_images(settings: Settings) -> UInt8[np.ndarray, "batch size size 3"]:
+    size = settings.data.image_size
+    return np.random.default_rng(0).integers(256, size=(settings.train.batch_size, size, size, 3), dtype=np.uint8)
+
+
+def measure(step: Callable[[], Any], batch_size: int, steps: int) -> Result:
+    """The median round. `step` returns the loss, and reading that waits for the device."""
+
+    def timed(count: int) -> tuple[float, float]:
+        began = time.perf_counter()
+        losses = [step() for _ in range(count)]
+        loss = float(losses[-1])
+        return time.perf_counter() - began, loss
+
+    first, _ = timed(1)
+    timed(WARM_UP_STEPS)
+    rounds = [timed(steps) for _ in range(ROUNDS)]
+    speeds = [steps * batch_size / seconds for seconds, _ in rounds]
+    if not np.isfinite(rounds[-1][1]):
+        raise ArithmeticError("The loss is not finite, so the timing means nothing.")
+    return {"images_per_second": statistics.median(speeds), "range": [min(speeds), max(speeds)], "first_step_s": first}
+
+
+def time_ocl(settings: Settings, steps: int) -> Result:
+    import jax
+
+    from ocl.model.backbone import Backbone
+    from ocl.objectives.table import OBJECTIVES
+    from ocl.train.mesh import Devices
+    from ocl.train.step import TrainState, make_step
+
+    devices = Devices(jax.devices()[:1])
+    dtype = devices.choose_dtype(settings)
+    attention = devices.choose_attention(settings.replace({"model.dtype": dtype}))
+    objective = OBJECTIVES[settings.objective.name](settings, Backbone.of(settings, dtype, attention))
+    update = make_step(objective, devices, settings.train, Schedule.of(settings, 1000 * settings.train.batch_size))
+    state = devices.replicate(TrainState.fresh(objective.initial_params()))
+    inputs = devices.shard(random_images(settings)), devices.replicate(np.uint32(0)), devices.shard(np.zeros(1, bool))
+
+    def step() -> Any:
+        nonlocal state
+        state, outputs = update(state, *inputs)
+        return outputs.loss
+
+    result = measure(step, settings.train.batch_size, steps)
+    peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return result | {
+        "peak_gib": peak and peak / 2**30,
+        "device": devices.kind,
+        "platform": devices.platform,
+        "dtype": dtype,
+    }
+
+
+def time_peer(settings: Settings, steps: int, platform: str, dtype: str) -> Result:
+    import torch
+    from timm_peer import PeerTrainer
+
+    on_gpu = platform == "gpu"
+    trainer = PeerTrainer(settings, "cuda" if on_gpu else "cpu", dtype)
+    images = torch.from_numpy(random_images(settings)).to(trainer.device)
+    result = measure(lambda: trainer.step(images), settings.train.batch_size, steps)
+    return result | {"peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None}
+
+
+def alone(side: Callable[..., Result], *arguments: Any) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(side, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipe", nargs="?", default="vit_b16")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--steps", type=int, default=8, help=f"steps in each of {ROUNDS} timed rounds")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_intermixed_args()
+    settings = with_statistics(load_settings(arguments.recipe, ["train.batch_size=512", *arguments.overrides]), 3)
+
+    ours = alone(time_ocl, settings, arguments.steps)
+    peer = alone(time_peer, settings, arguments.steps, ours["platform"], ours["dtype"])
+    ratio = ours["images_per_second"] / peer["images_per_second"]
+    if arguments.json:
+        print(json.dumps({"ratio": ratio, "ocl": ours, "peer": peer}, indent=2))
+        return
+    print(f"{arguments.recipe}, batch {settings.train.batch_size}, {ours['dtype']}, on {ours['device']}")
+    for name, side in {"ocl": ours, "timm + torch.compile": peer}.items():
+        memory = f", {side['peak_gib']:.1f} GiB" if side["peak_gib"] else ""
+        speed = "{:,.0f} images/s ({:,.0f} to {:,.0f})".format(side["images_per_second"], *side["range"])
+        print(f"{name:21} {speed}, first step {side['first_step_s']:.0f} s{memory}")
+    print(f"{'ratio':21} {ratio:.2f}")
+
+
+if __name__ == "__main__":
+    main()

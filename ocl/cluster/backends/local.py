@@ -1,0 +1,44 @@
+"""Several processes on this machine, each with its share of the GPUs."""
+
+import os
+import shutil
+import subprocess
+
+from ocl.cluster import member
+from ocl.cluster.backends.base import Backend
+from ocl.cluster.placement import Placement
+from ocl.errors import InputError
+
+
+def _gpus() -> list[str]:
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return []
+    listing = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listing is None and shutil.which("nvidia-smi"):
+        query = subprocess.run(
+            ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], capture_output=True, text=True
+        )
+        listing = query.stdout if query.returncode == 0 else ""
+    return [gpu for gpu in (listing or "").replace(",", " ").split() if gpu != "-1"]
+
+
+class Local(Backend):
+    @classmethod
+    def complete(cls, placement: Placement) -> Placement:
+        gpus = _gpus()
+        if len(gpus) % placement.processes:
+            raise InputError(f"--processes ({placement.processes}) must divide this machine's {len(gpus)} GPUs.")
+        return placement
+
+    def devices(self) -> int:
+        return len(_gpus()) or self.placement.processes
+
+    def commands(self, port: int) -> list[list[str]]:
+        gpus, size = _gpus(), self.placement.processes
+        each = len(gpus) // size
+        commands = []
+        for rank in range(size):
+            own = ",".join(gpus[rank * each : (rank + 1) * each])
+            variables = [f"CUDA_VISIBLE_DEVICES={own}", f"{member.GPUS}={each}"] if gpus else []
+            commands.append(self.rank_command(f"127.0.0.1:{port}", size, rank, *variables))
+        return commands

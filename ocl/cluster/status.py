@@ -1,0 +1,85 @@
+"""The state of a run, from its folder and from the back end that holds its job."""
+
+import socket
+import time
+from typing import Any
+
+from ocl.cluster.backends import backend_of
+from ocl.cluster.job import Job, Progress
+from ocl.errors import OclError, from_status
+from ocl.runs import cost, ledger, lock
+from ocl.runs.clock import PHASES, SLOW_PHASES, seconds_left
+from ocl.runs.console import duration, log
+from ocl.runs.folder import RunFolder
+from ocl.runs.ledger import Attempt
+
+LIVE = ("queued", "running", "stalled")
+_STALE_SECONDS = 15.0  # without a heartbeat
+_IDLE_SECONDS = 60.0  # without progress
+_KILLED = "The last attempt ended without a word: it was killed, or its machine failed."
+
+
+def job_state(run: RunFolder) -> str | None:
+    """`queued` or `running` while a submitted job owns this folder. A copy of the folder has no job."""
+    job = Job.read(run)
+    if job is None or job.workdir != str(run) or Progress.read(run).status is not None:
+        return None
+    return backend_of(job).state()
+
+
+def status(run: RunFolder) -> dict[str, Any]:
+    try:
+        scheduled = job_state(run)
+    except OclError as error:
+        log.warning("%s", error)
+        scheduled = None
+    claimed = lock.is_held(run.lock)
+    record, attempts, progress = run.record(), ledger.read(run), Progress.read(run)
+    last, saved = attempts[-1] if attempts else None, run.checkpoints.latest()
+    steps, step, left = record.schedule.steps if record else None, saved or 0, None
+    if steps and saved == steps:
+        state, detail = "done", None
+    elif last and scheduled != "queued" and _is_live(last, claimed):
+        state, detail = _live_state(last)
+        step = last.last_step
+        left = seconds_left(last.seconds, step - last.first_step, steps - step) if steps else None
+    elif scheduled or claimed:
+        state, detail = (
+            ("queued", "waiting for the scheduler") if scheduled == "queued" else ("running", PHASES["startup"])
+        )
+    elif progress.status and (last is None or (progress.ended or 0) >= last.started):
+        state, detail = from_status(progress.status, "").outcome, progress.error
+    elif last:
+        state, detail = last.outcome or "failed", last.reason or _KILLED
+    else:
+        state, detail = "failed", "The job ended before it began to train. Can every host see the workdir?"
+    ended = attempts[:-1] if state in LIVE else attempts
+    errors = [attempt.reason or _KILLED for attempt in ended if attempt.outcome in (None, "failed", "diverged")]
+    totals = cost.own_cost(attempts)
+    return {
+        "workdir": str(run),
+        "state": state,
+        "detail": detail,
+        "step": step,
+        "steps": steps,
+        "checkpoint": saved,
+        "seconds_left": left,
+        "last_error": detail if state in ("failed", "diverged") else errors[-1] if errors else None,
+        "logs": str(run.logs),
+        **{name: totals[name] for name in ("attempts", "wall_hours", "device_hours", "gpu_hours")},
+    }
+
+
+def _is_live(attempt: Attempt, claimed: bool) -> bool:
+    """A lock held on another host may not show here, but its holder's heartbeat does."""
+    elsewhere = attempt.hosts[0] != socket.gethostname() and time.time() - attempt.heartbeat < _STALE_SECONDS
+    return attempt.outcome is None and (claimed or elsewhere)
+
+
+def _live_state(attempt: Attempt) -> tuple[str, str]:
+    silence = time.time() - attempt.heartbeat
+    if silence > _STALE_SECONDS:
+        return "stalled", f"no heartbeat for {duration(silence)}"
+    if attempt.idle_seconds > _IDLE_SECONDS and attempt.phase not in SLOW_PHASES:
+        return "stalled", f"no progress for {duration(attempt.idle_seconds)} ({PHASES[attempt.phase]})"
+    return "running", PHASES[attempt.phase]

@@ -1,0 +1,128 @@
+"""Turning a checked command into a job, and following it."""
+
+import dataclasses
+import pprint
+import shlex
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from ocl.cluster.backends import backend_named, backend_of
+from ocl.cluster.job import Job, Progress
+from ocl.cluster.placement import Placement
+from ocl.cluster.status import job_state, status
+from ocl.config.recipes import shipped_recipes
+from ocl.config.settings import Settings
+from ocl.config.validate import check_devices
+from ocl.errors import InputError, OclError, from_status
+from ocl.runs import lock
+from ocl.runs.files import write_atomically
+from ocl.runs.folder import RunFolder
+from ocl.runs.stopping import CANCELLED, StopRequest, request_stop
+
+_ASK_SECONDS = 5.0  # between questions to a scheduler
+
+
+class Submission:
+    def __init__(
+        self, recipe: str, arguments: Sequence[str], settings: Settings, run: RunFolder, placement: Placement
+    ) -> None:
+        """`arguments` are the rest of `ocl pretrain`'s, and `settings` what they and the recipe come to."""
+        kind = backend_named(placement.on)
+        placement = kind.complete(placement)
+        self._files = {}
+        if recipe not in shipped_recipes():
+            # The user's file may be edited for the next job while this one is still in the queue.
+            values = pprint.pformat(dataclasses.asdict(settings), sort_dicts=False)
+            self._files["recipe.py"] = (
+                f'"""The settings as they were submitted."""\n\n\ndef get_config():\n    return {values}\n'
+            )
+            recipe = str(run.job / "recipe.py")
+        # -P keeps a folder named `ocl` in the working directory from standing in for the package.
+        command = [placement.python or kind.python, "-P", "-m", "ocl", "pretrain", recipe, "--workdir", str(run)]
+        limits = settings.watchdog
+        self.job = Job(
+            uuid.uuid4().hex[:12],
+            str(run),
+            str(Path.cwd()),
+            [*command, *arguments],
+            placement,
+            limits.join_seconds,
+            limits.silence_seconds,
+        )
+        self._backend = backend_of(self.job)
+        check_devices(settings, self._backend.devices())
+        self._files |= self._backend.files()
+        self._commands = self._backend.commands(self.job.port(0))
+
+    def describe(self) -> str:
+        parts = [f"# {self.job.run.job / name}\n{text}" for name, text in self._files.items()]
+        parts.append(f"# The job is started with:\n{shlex.join(self._backend.submission())}\n")
+        parts.append("\n".join(["# For each attempt, its supervisor runs:", *map(shlex.join, self._commands)]))
+        return "\n".join(parts)
+
+    def start(self) -> str:
+        """Writes the job's files and submits it. Returns what the job is called."""
+        run, backend = self.job.run, self._backend
+        if not shutil.which(backend.program):
+            raise InputError(
+                f"--on {self.job.placement.on} needs the program {backend.program}, which is not on the PATH."
+            )
+        with lock.claim(run):
+            if job_state(run):
+                raise lock.in_use(run)
+            for folder in (run.job, run.logs):
+                folder.mkdir(exist_ok=True)
+            job_lock = lock.acquire(run, run.job / "lock")
+        with job_lock:
+            run.stop_request.unlink(missing_ok=True)
+            for name, text in self._files.items():
+                write_atomically(run.job / name, text.encode(errors="surrogateescape"))
+            Progress().write(run)
+            self.job.write()
+            try:
+                return backend.start(job_lock)
+            except InputError as error:
+                Progress(status=error.status, error=str(error), ended=time.time()).write(run)
+                raise
+
+
+def follow(run: RunFolder, log_start: int) -> None:
+    """Copies rank 0's log to standard error until the job is over, and raises what ended it, if anything.
+
+    A signal cancels the job, which saves first.
+    """
+    path, next_question, over = run.logs / "rank-0.log", time.monotonic() + _ASK_SECONDS, False
+    with StopRequest() as stop, path.open("a+", errors="replace") as lines:
+        lines.seek(log_start)
+        while not over:
+            time.sleep(0.2)
+            over = Progress.read(run).status is not None
+            if not over and (stop.reason or time.monotonic() > next_question):
+                next_question = time.monotonic() + _ASK_SECONDS
+                if stop.reason:
+                    ask_to_cancel(run)
+                try:
+                    over = job_state(run) is None
+                except OclError:  # a scheduler that is restarting has not lost the job
+                    continue
+            sys.stderr.write(lines.read())
+    progress = Progress.read(run)
+    if progress.status != 0:
+        raise from_status(progress.status or 1, progress.error or status(run)["detail"] or "The job is gone.")
+
+
+def ask_to_cancel(run: RunFolder) -> None:
+    request_stop(run, CANCELLED)
+    job = Job.read(run)
+    if job and job_state(run) == "queued" and backend_of(job).dequeue():
+        progress = Progress.read(run)
+        progress.status, progress.error, progress.ended = (
+            75,
+            f"Taken out of the queue, because {CANCELLED}.",
+            time.time(),
+        )
+        progress.write(run)

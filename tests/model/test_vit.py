@@ -1,0 +1,118 @@
+import jax
+import numpy as np
+import pytest
+
+from ocl.config.recipes import load_settings
+from ocl.model import attention
+from ocl.model.shape import ViTShape
+from tests.support import numpy_ocl
+from tests.support.models import disturbed_weights, from_timm, pictures, relative_error, small_backbone, small_settings
+
+VIEWS = np.array([np.random.default_rng(row).permutation(16)[:12].reshape(2, 6) for row in range(4)])
+
+
+def features_and_gradients(backbone):
+    def total(weights):
+        cls = backbone.embed_views(weights, pictures(4), VIEWS)
+        return (cls * np.cos(np.arange(cls.size)).reshape(cls.shape)).sum(), cls
+
+    gradients, cls = jax.jit(jax.grad(total, has_aux=True))(disturbed_weights(backbone))
+    return {"cls": cls, **gradients}
+
+
+def test_the_padded_fused_path_changes_nothing(monkeypatch):
+    """cuDNN needs a GPU, so JAX's own implementation of the same call stands in for the kernel."""
+    calls, real = [], jax.nn.dot_product_attention
+
+    def on_the_cpu(query, key, value, *, implementation, **options):
+        calls.append((implementation, query.shape[1]))
+        return real(query, key, value, implementation="xla", **options)
+
+    monkeypatch.setattr(attention.jax.nn, "dot_product_attention", on_the_cpu)
+    fused, plain = (
+        features_and_gradients(small_backbone(small_settings(), attention=name)) for name in ("cudnn", "xla")
+    )
+    assert calls == [("cudnn", 8)]
+    assert max(relative_error(fused[name], plain[name]) for name in plain) < 1e-5
+
+
+def test_bfloat16_is_close_and_keeps_float32_outputs_and_gradients():
+    half, full = (features_and_gradients(small_backbone(small_settings(), dtype)) for dtype in ("bfloat16", "float32"))
+    assert {value.dtype for value in half.values()} == {np.dtype("float32")}
+    assert 1e-4 < max(relative_error(half[name], full[name]) for name in full) < 0.1
+
+
+def test_whole_images_match_numpy():
+    backbone = small_backbone(small_settings("model.depth=1"))
+    weights, images = disturbed_weights(backbone), pictures(2)
+    expected = np.array([numpy_ocl.encode(weights, image, range(16), backbone.shape) for image in images])
+    assert relative_error(jax.jit(backbone.embed)(weights, images), expected) < 1e-5
+
+
+def test_initial_weights_follow_the_method():
+    backbone = small_backbone(small_settings("model.width=384"))
+    weights = backbone.initial_weights(0)
+    for name, fans in {
+        "blocks.0.qkv.kernel": 4 * 384,
+        "blocks.1.fc2.kernel": 5 * 384,
+        "patch_embed.kernel": 432,
+    }.items():
+        assert np.abs(weights[name]).max() == pytest.approx(np.sqrt(6 / fans), 0.01)
+        assert weights[name].std() == pytest.approx(np.sqrt(2 / fans), 0.02)
+    assert weights["cls_token"].std() == pytest.approx(0.02, 0.15)
+    assert all(
+        (value == name.endswith("scale")).all() for name, value in weights.items() if name.endswith(("bias", "scale"))
+    )
+    assert (weights["blocks.0.proj.kernel"] != weights["blocks.1.proj.kernel"]).any()
+    assert (weights["cls_token"] != backbone.initial_weights(1)["cls_token"]).all()
+    assert sum(value.size for value in weights.values()) == backbone.shape.parameters
+
+
+def test_vit_b16_has_the_published_size():
+    shape = ViTShape.of(load_settings("vit_b16", ["data.channels=3"]))
+    # timm's 86,567,656 parameters and 17.56 G multiply-adds, less its position table and its classifier.
+    assert shape.parameters == 86_567_656 - 197 * 768 - 769_000
+    assert shape.nominal_flops(196) / 6 == pytest.approx(17.56e9, 0.002)
+
+
+def test_executed_flops_are_the_products_in_the_program():
+    def products(jaxpr):
+        total = 0
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "dot_general":
+                (contracted, _), _ = equation.params["dimension_numbers"]
+                total += (
+                    2 * equation.outvars[0].aval.size * np.prod([equation.invars[0].aval.shape[i] for i in contracted])
+                )
+            total += sum(products(inner) for inner in equation.params.values() if hasattr(inner, "eqns"))
+        return total
+
+    backbone = small_backbone(small_settings("model.depth=3"))
+    program = jax.make_jaxpr(jax.grad(lambda weights: backbone.embed_views(weights, pictures(4), VIEWS).sum()))
+    assert products(program(backbone.initial_weights(0))) == 8 * backbone.shape.executed_flops(6, 7)
+
+
+@pytest.mark.slow
+def test_features_and_every_gradient_match_timm():
+    import torch
+    from timm.models.vision_transformer import VisionTransformer
+
+    from ocl.model.patches import sincos_positions
+
+    torch.manual_seed(0)
+    model = VisionTransformer(img_size=16, patch_size=4, embed_dim=24, depth=2, num_heads=3, num_classes=0).double()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+        model.pos_embed[0] = torch.tensor(np.vstack([np.zeros(24), sincos_positions(4, 24)]))
+    images, mix = pictures(3), np.random.default_rng(0).normal(size=(3, 24))
+    theirs = model(torch.tensor((images / 255 - numpy_ocl.MEAN) / numpy_ocl.STD).permute(0, 3, 1, 2))
+    (theirs * torch.tensor(mix)).sum().backward()
+
+    backbone = small_backbone(small_settings())
+    weights = from_timm({name: value.float() for name, value in model.state_dict().items()}, backbone)
+    ours, pull_back = jax.vjp(jax.jit(lambda weights: backbone.embed(weights, images)), weights)
+    (gradients,) = pull_back(mix.astype(np.float32))
+    assert relative_error(ours, theirs.detach().numpy()) < 1e-4
+    for name, expected in from_timm({name: value.grad for name, value in model.named_parameters()}, backbone).items():
+        assert relative_error(gradients[name], expected) < 1e-4, name

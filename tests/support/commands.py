@@ -1,0 +1,186 @@
+"""Running ocl as its users do, and reading what it leaves."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+OCL = [sys.executable, "-P", "-m", "ocl"]
+TINY = [
+    "model.width=16", "model.depth=2", "model.heads=2", "data.image_size=8", "train.batch_size=16", "data.crop=true",
+    "objective.mask_ratio=0", "log.every_steps=1", "monitor.every_steps=0", "checkpoint.milestone_every_steps=0",
+]  # fmt: skip
+MONITORED = ["monitor.every_steps=10", "monitor.bank_size=100", "monitor.query_size=50"]
+FINISHED = [*TINY, *MONITORED, "train.steps=20", "checkpoint.every_steps=5"]
+ENDLESS = [*TINY, "train.steps=1000000"]
+SHARED = Path(__file__).parents[3] / "shared"
+
+
+def ocl(*arguments, status=0, env=None, cwd=None):
+    done = subprocess.run(
+        [*OCL, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=300
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def ocl_json(*arguments, **options):
+    return json.loads(ocl(*arguments, "--json", **options).stdout)
+
+
+def refusal(*arguments, **options):
+    """The one line with which a command is refused."""
+    done = ocl(*arguments, status=2, **options)
+    assert done.stdout == ""
+    (message,) = done.stderr.splitlines()
+    return message
+
+
+class Background:
+    def __init__(self, *arguments, env=None, prefix=()):
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*prefix, *OCL, *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            env=os.environ | (env or {}),
+            start_new_session=True,
+        )
+
+    @property
+    def output(self):
+        return os.pread(self._output.fileno(), 1 << 24, 0).decode()
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def signal_group(self, number):
+        """As a terminal or a scheduler does, which reaches the data workers too."""
+        os.killpg(self.process.pid, number)
+
+    def ends_with(self, status, within=120):
+        assert self.process.wait(within) == status, self.output
+        return self.output
+
+    def end(self):
+        with contextlib.suppress(ProcessLookupError):
+            self.signal_group(signal.SIGKILL)
+        self.process.wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def places(size, host="127.0.0.1"):
+    """The environment of each rank of a job."""
+    address = f"{host}:{free_port()}"
+    return [
+        {"OCL_COORDINATOR": address, "OCL_NUM_PROCESSES": str(size), "OCL_PROCESS_ID": str(rank)}
+        for rank in range(size)
+    ]
+
+
+def start_job(start, size, workdir, *settings):
+    return [start("pretrain", "digits", "--workdir", workdir, *settings, env=place) for place in places(size)]
+
+
+def until(condition, seconds=120, every=0.02):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(every)
+    return value
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def metrics(workdir):
+    return rows(workdir / "metrics.jsonl")
+
+
+def attempts(workdir):
+    return rows(workdir / "ledger.jsonl")
+
+
+def last_step(workdir):
+    return max((row["step"] for row in metrics(workdir)), default=0)
+
+
+def reach(workdir, step):
+    until(lambda: last_step(workdir) >= step)
+
+
+def checkpoints(workdir):
+    return sorted(int(path.name) for path in workdir.glob("checkpoints/[0-9]*"))
+
+
+def numbers(workdir):
+    """The metrics that a run's settings decide."""
+    return [{name: value for name, value in row.items() if name != "images_per_second"} for row in metrics(workdir)]
+
+
+def state_bytes(workdir, step):
+    """Every array of a checkpoint, read by Orbax alone."""
+    import jax
+    import orbax.checkpoint as ocp
+
+    tree = ocp.PyTreeCheckpointer().restore(workdir / "checkpoints" / str(step) / "state")
+    return {jax.tree_util.keystr(path): leaf.tobytes() for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def require(*programs, root=False):
+    """Skips a test whose programs are missing, except in CI, which must run them all."""
+    missing = [name for name in programs if not find(name)] + ["root"] * (root and os.geteuid() != 0)
+    if missing:
+        unavailable(f"needs {', '.join(missing)}")
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def find(program):
+    return shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"needs the third-party files in ../shared/{name}")
+    return SHARED / name
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def ranks_of(workdir):
+    """The training processes of the job that a test submitted to this workdir, by rank."""
+    found = {}
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        with contextlib.suppress(psutil.Error):
+            if "pretrain" in words and str(workdir) in words:
+                found[int(process.environ()["OCL_PROCESS_ID"])] = process
+    return found

@@ -1,0 +1,37 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import FINISHED
+
+pytestmark = pytest.mark.slow
+PROJECT = Path(__file__).parents[1]
+
+
+def test_the_wheel_has_everything_and_runs_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(
+        PROJECT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "dist", "demo", "tests")
+    )
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
+    (wheel,) = source.glob("dist/*.whl")
+    subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "-t", site, wheel], check=True)
+    for folder, place in {"ocl": "ocl", "configs": "ocl/configs", "launch": "ocl/launch"}.items():
+        files = [
+            path.relative_to(PROJECT / folder)
+            for path in (PROJECT / folder).rglob("*")
+            if path.suffix in (".py", ".j2")
+        ]
+        assert [path for path in files if not (site / place / path).exists()] == []
+
+    def run(*command):
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, text=True)
+
+    assert run(sys.executable, "-c", "import ocl.configs; print(ocl.configs.__file__)").startswith(str(site))
+    command = [site / "bin/ocl", "submit", "digits", "--workdir", "run", *FINISHED, "--on", "local", "--wait", "--json"]
+    assert json.loads(run(*command))["step"] == 20
