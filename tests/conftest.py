@@ -27,6 +27,11 @@ from tests.support import commands, images  # noqa: E402
 
 # This process has four devices. The processes that tests start have one each.
 jax.config.update("jax_num_cpu_devices", 4)
+jax.devices()
+# Those processes spend most of their lives compiling, so they do it with less effort than this one.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

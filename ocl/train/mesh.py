@@ -41,6 +41,9 @@ def join_job(coordinator: str, bind_address: str, processes: int, rank: int, tim
         heartbeat_timeout_seconds=int(timeout),
         shutdown_timeout_seconds=30,
     )
+    if jax.default_backend() == "cpu":
+        # A CPU program loaded from the compilation cache starts its collectives in any order, and Gloo deadlocks.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 class Devices:

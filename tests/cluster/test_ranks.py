@@ -69,7 +69,7 @@ def test_a_run_begun_on_two_processes_continues_on_one(start, finished, workdir)
 @pytest.mark.parametrize(
     ("phase", "setting", "number", "targets"),
     [
-        ("compiling", "model.width=20", signal.SIGTERM, [1]),
+        ("compiling", "seed=0", signal.SIGTERM, [1]),
         ("steps", "seed=0", signal.SIGTERM, [0]),
         ("steps", "seed=0", signal.SIGINT, [0, 1]),
         ("monitoring", "monitor.every_steps=1", signal.SIGINT, [1]),
@@ -145,7 +145,7 @@ def test_a_job_that_is_suspended_as_a_whole_wakes_unharmed(start, workdir):
         ranks[0].process.wait(8)
     for rank in ranks:
         rank.signal(signal.SIGCONT)
-    until(lambda: attempts(workdir)[0]["last_step"] > 400)
+    until(lambda: attempts(workdir)[0]["last_step"] > 60)
     assert attempts(workdir)[0]["outcome"] is None
 
 

@@ -67,7 +67,9 @@ def test_a_run_leaves_its_settings_metrics_checkpoints_and_cost(finished):
 
 
 def test_the_digits_recipe_learns(workdir):
-    result = ocl_json("pretrain", "digits", "--workdir", workdir)
+    result = ocl_json(
+        "pretrain", "digits", "--workdir", workdir, env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
+    )
     assert result["knn_top1"] >= max(80, result["initial_knn_top1"] + 20)
     assert result["knn_split"] == "test"
     assert checkpoints(workdir) == [250, 500, 750, 1000]
@@ -237,7 +239,7 @@ def test_divergence_keeps_the_last_good_checkpoint_and_a_fork_recovers(workdir, 
 def test_a_fork_with_the_same_settings_is_the_same_run(finished, workdir):
     command = ["pretrain", "digits", "--workdir", workdir, *FINISHED, "--fork"]
     assert "It has: 10, 15, 20" in refusal(*command, f"{finished}@7")
-    assert "model.depth is 2 there and 3 here" in refusal(*command, f"{finished}@10", "model.depth=3")
+    assert "model.depth is 1 there and 3 here" in refusal(*command, f"{finished}@10", "model.depth=3")
     assert "ends at step 20" in refusal(*command, finished)
     assert not workdir.exists()
 

@@ -17,7 +17,7 @@ import pytest
 
 OCL = [sys.executable, "-P", "-m", "ocl"]
 TINY = [
-    "model.width=16", "model.depth=2", "model.heads=2", "data.image_size=8", "train.batch_size=16", "data.crop=true",
+    "model.width=16", "model.depth=1", "model.heads=2", "data.image_size=8", "train.batch_size=16", "data.crop=true",
     "objective.mask_ratio=0", "log.every_steps=1", "monitor.every_steps=0", "checkpoint.milestone_every_steps=0",
 ]  # fmt: skip
 MONITORED = ["monitor.every_steps=10", "monitor.bank_size=100", "monitor.query_size=50"]
