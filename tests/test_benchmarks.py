@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from tests.support import numpy_ocl
-from tests.support.commands import require
 from tests.support.models import from_timm, pictures, small_backbone, small_settings
 
 pytestmark = pytest.mark.slow
@@ -30,8 +29,9 @@ def test_the_peer_computes_the_same_loss():
     assert peer.loss(torch.tensor(images), torch.tensor(visible)).item() == pytest.approx(expected, 1e-5)
 
 
-def test_the_step_benchmark_times_both_sides():
-    require("g++")
+def test_the_step_benchmark_times_both_sides(monkeypatch):
+    # Compiling the peer takes minutes on a CPU, and only its speed depends on that.
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     command = [sys.executable, BENCHMARKS / "step.py", "digits", "train.batch_size=8", "--steps", "1", "--json"]
     result = json.loads(subprocess.check_output(command))
     assert result["ratio"] == result["ocl"]["images_per_second"] / result["peer"]["images_per_second"] > 0

@@ -16,7 +16,7 @@ from ocl.runs.ledger import Attempt
 LIVE = ("queued", "running", "stalled")
 _STALE_SECONDS = 15.0  # without a heartbeat
 _IDLE_SECONDS = 60.0  # without progress
-_KILLED = "The last attempt ended without a word: it was killed, or its machine failed."
+_KILLED = "Rank 0 ended without a word: it was killed, or its machine failed."
 
 
 def job_state(run: RunFolder) -> str | None:

@@ -103,7 +103,7 @@ class Supervisor:
             return kind(attempts[-1].reason)
         if record and run.checkpoints.latest() == record.schedule.steps and not any(statuses):
             return None
-        status = next((status for status in statuses if status), 1)
+        status = next((status for status in statuses if status), OclError.status)
         cause = _last_words(run.logs, log_sizes)
         if frozen:
             return OclError(

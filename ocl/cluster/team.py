@@ -18,6 +18,7 @@ from ocl.errors import InputError, OclError, from_status
 
 _LONGEST_MESSAGE = 1 << 24
 _LATECOMER_SECONDS = 10.0
+_PARTING_SECONDS = 3.0
 
 
 class Link:
@@ -29,7 +30,8 @@ class Link:
         self.heard = 0  # messages so far
         self.beat: dict[str, Any] = {}
         self.values: queue.Queue[Any] = queue.Queue()
-        self.has_left = threading.Event()
+        self.has_left = threading.Event()  # with a goodbye
+        self.is_over = threading.Event()  # in a failure: nothing more will come
         self.connection = connection
         self._lines = connection.makefile("rb")
         self._sending = threading.Lock()
@@ -58,6 +60,7 @@ class Team:
         self.links: dict[int, Link] = {}
         self.assembled = threading.Event()
         self._on_failure = on_failure
+        self._failed = threading.Lock()
         self._verdict: dict[str, Any] | None = None
 
     def start(self) -> None:
@@ -108,7 +111,10 @@ class Team:
         self.send(**self._verdict)
         if wait_for_latecomers:
             self.assembled.wait(_LATECOMER_SECONDS)
-        time.sleep(0.2)  # a process that exits with unread input resets its connections, losing what it sent
+        # Rank 0 leaves last: JAX aborts a process whose coordinator is gone, and the status would be lost.
+        deadline = time.monotonic() + _PARTING_SECONDS
+        for link in list(self.links.values()):
+            link.is_over.wait(max(deadline - time.monotonic(), 0))
 
     def leave(self) -> None:
         """Says goodbye, after which a closed link is no fault."""
@@ -128,7 +134,7 @@ class Team:
                 link.send(**self._hello())
                 if problem := self._misfit(hello):
                     link.send(status=problem.status, failure=str(problem))
-                    threading.Thread(target=self._on_failure, args=(problem,), daemon=True).start()
+                    self._fail(problem)
                 else:
                     self._adopt(link, hello)
         self.assembled.set()
@@ -176,8 +182,16 @@ class Team:
             elif "beat" in message:
                 link.beat = message["beat"]
             elif "failure" in message:
-                self._on_failure(from_status(message["status"], message["failure"]))
+                if not self.member.leads:
+                    link.is_over.set()
+                self._fail(from_status(message["status"], message["failure"]))
             else:
                 link.has_left.set()
                 return
-        self._on_failure(OclError(f"The process of {link.name} died without a word: it was killed, or it crashed."))
+        link.is_over.set()
+        self._fail(OclError(f"The process of {link.name} died without a word: it was killed, or it crashed."))
+
+    def _fail(self, error: OclError) -> None:
+        """Reports the first failure, on a thread of its own, so that the links are still read."""
+        if self._failed.acquire(blocking=False):
+            threading.Thread(target=self._on_failure, args=(error,), name="failure", daemon=True).start()

@@ -89,11 +89,14 @@ def test_a_signal_at_any_time_saves_every_finished_step(start, workdir, phase, s
 
 @pytest.mark.parametrize(("size", "victim"), [(2, 0), (3, 2)])
 def test_a_killed_rank_is_named_and_the_others_leave(start, workdir, size, victim):
-    ranks = start_job(start, size, workdir, *ENDLESS)
+    ranks = start_job(start, size, workdir, *ENDLESS, "train.batch_size=18")
     reach(workdir, 5)
     ranks.pop(victim).signal(signal.SIGKILL)
-    for output in all_end_with(ranks, 1, within=60):
-        assert f"rank {victim} ({socket.gethostname()}) died" in output
+    if victim:
+        assert all(f"rank 2 ({socket.gethostname()}) died" in output for output in all_end_with(ranks, 1, within=60))
+    else:  # JAX aborts a process whose coordinator is gone, and may be quicker than ocl
+        assert ranks[0].process.wait(60) in (1, -signal.SIGABRT)
+        assert "rank 0" in ranks[0].output or "another task died" in ranks[0].output
     assert ocl_json("status", workdir)["state"] == "failed"
 
 

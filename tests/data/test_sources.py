@@ -100,12 +100,12 @@ def test_a_tfds_set_has_the_examples_of_its_folder(prepared, file_format):
 @pytest.mark.slow
 def test_tfds_sets_are_read_without_tensorflow(prepared):
     program = (
-        "import sys; sys.modules['tensorflow'] = sys.modules['importlib_resources'] = None;"
+        "import sys; sys.modules['importlib_resources'] = None;"  # which only the tests install
         "from ocl.data.sources import open_source;"
-        "print([open_source(path).splits['train'][30].label for path in sys.argv[1:]])"
+        "print([open_source(path).splits['train'][30].label for path in sys.argv[1:]], 'tensorflow' in sys.modules)"
     )
     paths = [prepared[name] for name in FORMATS]
-    assert subprocess.check_output([sys.executable, "-c", program, *paths], text=True) == "[1, 1]\n"
+    assert subprocess.check_output([sys.executable, "-c", program, *paths], text=True) == "[1, 1] False\n"
 
 
 def test_the_tfrecord_index_is_built_once(prepared, tmp_path, monkeypatch):

@@ -26,7 +26,11 @@ _RESERVED = {
 class _Node(NamedTuple):
     gpus: int
     cpus: int
-    megabytes: int
+    megabytes: int  # that a job may take
+
+
+_UNKNOWN_NODE = _Node(gpus=1, cpus=8, megabytes=32 * 1024)
+_USABLE_MEMORY = 0.9  # a node keeps some for its system
 
 
 def complete(placement: Placement) -> Placement:
@@ -41,9 +45,8 @@ def complete(placement: Placement) -> Placement:
         raise InputError(f"--sbatch asks for {gpus} GPUs a node, and --gpus-per-node for {placement.gpus_per_node}.")
     if not gpus:
         gpus = _default_gpus(nodes, smallest) if placement.gpus_per_node is None else placement.gpus_per_node
-    node = smallest or _Node(gpus=2, cpus=_CPUS_PER_GPU, megabytes=_MEGABYTES_PER_GPU)
-    # Part of a node's memory is kept for its system.
-    megabytes = min(_MEGABYTES_PER_GPU, max(int(0.9 * node.megabytes) // node.gpus, 1))
+    node = smallest or _UNKNOWN_NODE
+    megabytes = min(_MEGABYTES_PER_GPU, max(node.megabytes // node.gpus, 1))
     return dataclasses.replace(
         placement,
         gpus_per_node=gpus,
@@ -114,7 +117,10 @@ def _nodes(partition: str | None) -> list[_Node] | None:
     chosen = [
         row for row in rows if (row[0].rstrip("*") in partition.split(",") if partition else row[0].endswith("*"))
     ]
-    nodes = [_Node(_gpus_in(gres), int(cpus.rstrip("+")), int(memory.rstrip("+"))) for _, gres, cpus, memory in chosen]
+    nodes = [
+        _Node(_gpus_in(gres), int(cpus.rstrip("+")), int(_USABLE_MEMORY * int(memory.rstrip("+"))))
+        for _, gres, cpus, memory in chosen
+    ]
     with_gpus = sorted({row[0].rstrip("*") for row in rows if _gpus_in(row[1])})
     if with_gpus and not partition and not any(node.gpus for node in nodes):
         raise InputError(
