@@ -2,7 +2,8 @@
 
 The source is TFDS's `cifar10`; `data.source=DIR` takes a folder with `train` and `test` instead.
 
-Expect: CIFAR_EXPECT
+Expect about 51% kNN accuracy, from 34% untrained. That was measured with a separate prototype of the method, over
+three seeds on one H200, and not with ocl; nothing is published at this scale.
 
 Departures from the paper and from the authors' code: a small model on 32 px images, a short run, a peak rate
 of 1e-3 with 10% warm-up, and negatives from the whole batch. kappa is the code's 1/64, where the paper

@@ -1,7 +1,7 @@
 """A tiny ViT on scikit-learn's handwritten digits: under a minute on two CPU cores, with no download.
 
 Expect (measured, with the method in docs/results.md): kNN accuracy on the 497 held-out digits rises from
-KNN_BEFORE to KNN_AFTER.
+about 50% to about 85%.
 
 Departures from the paper and from the authors' code: a far smaller model, batch and run, a higher rate, and
 a mask ratio of 0.25. There is no crop or flip, as in the paper but unlike the code: both spoil an 8 x 8 digit.

@@ -1,6 +1,7 @@
 """The ways a command can end early, each with its exit status."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -31,6 +32,10 @@ class StoppedError(OclError):
     outcome = "preempted"
 
 
+class UnexpectedError(OclError):
+    """Stands for an exception that ocl has no explanation of, and whose traceback is therefore worth showing."""
+
+
 def from_status(status: int, message: str) -> OclError:
     """The error that another process reported with this exit status."""
     kinds = {kind.status: kind for kind in (InputError, DivergedError, StoppedError)}
@@ -41,7 +46,17 @@ def explain(error: BaseException) -> OclError:
     """Any exception as a status and a one-line cause."""
     if isinstance(error, OclError):
         return error
-    return OclError(f"{type(error).__name__}: {error}")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return OclError(
+            f"The disk or quota is full ({error}). Earlier checkpoints are whole: free some space, and run the same "
+            "command again."
+        )
+    if "RESOURCE_EXHAUSTED" in str(error) and "memory" in str(error):
+        return OclError(
+            "The step does not fit in a device's memory. Use more devices, or a smaller train.batch_size in a new "
+            f"workdir; `ocl plan` estimates the need. XLA says: {str(error).splitlines()[0]}"
+        )
+    return UnexpectedError(f"{type(error).__name__}: {error}")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -32,7 +32,11 @@ def plan(settings: Settings, gpus: int | None) -> dict[str, Any]:
         attention = devices.choose_attention(settings.replace({"model.dtype": dtype}))
         count, kind = devices.count, devices.kind
     check_devices(settings, count)
-    settings = settings.replace({"model.dtype": dtype, "model.attention": attention})
+    intervals = {
+        "monitor.every_steps": schedule.monitor_every,
+        "checkpoint.milestone_every_steps": schedule.milestone_every,
+    }
+    settings = settings.replace({"model.dtype": dtype, "model.attention": attention} | intervals)
     shape, batch = ViTShape.of(settings), settings.train.batch_size
     nominal, executed = step_flops(settings, attention)
     values = 2 * batch // count * shape.saved_activations(padded_length(settings.view_patches + 1, attention))

@@ -1,13 +1,14 @@
 """The `ocl` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
 import sys
+import traceback
 
 import typer
 
 from ocl import __version__
 from ocl.cli import costs, jobs, training
 from ocl.cli.arguments import TAKES_SETTINGS
-from ocl.errors import OclError
+from ocl.errors import UnexpectedError, explain
 
 app = typer.Typer(
     name="ocl",
@@ -43,8 +44,11 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="ocl")
-    except OclError as error:
+    except Exception as error:
         from ocl.runs.console import log_ending
 
-        log_ending(error)
-        sys.exit(error.status)
+        ending = explain(error)
+        if isinstance(ending, UnexpectedError):
+            traceback.print_exc()
+        log_ending(ending)
+        sys.exit(ending.status)

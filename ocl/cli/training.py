@@ -41,7 +41,7 @@ def plan(
         result = make_plan(load_settings(recipe, overrides or []), gpus)
     if json:
         return print_json(result)
-    print_table((key, "none" if value is None else value) for key, value in flatten(result["settings"]).items())
+    print_table((key, "unset" if value is None else value) for key, value in flatten(result["settings"]).items())
     print()
     lines = {
         "Data": "{examples:,} images, {steps_per_epoch:,} steps an epoch",

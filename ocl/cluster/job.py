@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import shlex
 import sys
+import time
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import jinja2
 
 from ocl.cluster.placement import Placement
+from ocl.errors import OclError
 from ocl.runs.files import read_json, write_json
 from ocl.runs.folder import RunFolder
 
@@ -65,6 +67,11 @@ class Progress:
 
     def write(self, run: RunFolder) -> None:
         write_json(run.job / "progress.json", vars(self))
+
+    def end(self, run: RunFolder, ending: OclError | None) -> None:
+        self.status, self.error = (ending.status, str(ending)) if ending else (0, None)
+        self.ended = time.time()
+        self.write(run)
 
     @classmethod
     def read(cls, run: RunFolder) -> "Progress":

@@ -6,7 +6,7 @@ from typing import Any
 
 from ocl.cluster.backends import backend_of
 from ocl.cluster.job import Job, Progress
-from ocl.errors import OclError, from_status
+from ocl.errors import OclError, StoppedError, from_status
 from ocl.runs import cost, ledger, lock
 from ocl.runs.clock import PHASES, SLOW_PHASES, seconds_left
 from ocl.runs.console import duration, log
@@ -22,7 +22,8 @@ _KILLED = "Rank 0 ended without a word: it was killed, or its machine failed."
 def job_state(run: RunFolder) -> str | None:
     """`queued` or `running` while a submitted job owns this folder. A copy of the folder has no job."""
     job = Job.read(run)
-    if job is None or job.workdir != str(run) or Progress.read(run).status is not None:
+    # A scheduler may requeue a job that it has stopped, without the supervisor's knowledge.
+    if job is None or job.workdir != str(run) or Progress.read(run).status not in (None, StoppedError.status):
         return None
     return backend_of(job).state()
 

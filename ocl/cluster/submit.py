@@ -1,5 +1,6 @@
 """Turning a checked command into a job, and following it."""
 
+import contextlib
 import dataclasses
 import pprint
 import shlex
@@ -17,7 +18,7 @@ from ocl.cluster.status import job_state, status
 from ocl.config.recipes import shipped_recipes
 from ocl.config.settings import Settings
 from ocl.config.validate import check_devices
-from ocl.errors import InputError, OclError, from_status
+from ocl.errors import InputError, OclError, StoppedError, from_status
 from ocl.runs import lock
 from ocl.runs.files import write_atomically
 from ocl.runs.folder import RunFolder
@@ -86,7 +87,7 @@ class Submission:
             try:
                 return backend.start(job_lock)
             except InputError as error:
-                Progress(status=error.status, error=str(error), ended=time.time()).write(run)
+                Progress().end(run, error)
                 raise
 
 
@@ -100,15 +101,13 @@ def follow(run: RunFolder, log_start: int) -> None:
         lines.seek(log_start)
         while not over:
             time.sleep(0.2)
-            over = Progress.read(run).status is not None
-            if not over and (stop.reason or time.monotonic() > next_question):
+            if Progress.read(run).status is not None or stop.reason or time.monotonic() > next_question:
                 next_question = time.monotonic() + _ASK_SECONDS
-                if stop.reason:
-                    ask_to_cancel(run)
-                try:
+                time.sleep(0.5)
+                with contextlib.suppress(OclError):  # a scheduler that is restarting has not lost the job
+                    if stop.reason:
+                        ask_to_cancel(run)
                     over = job_state(run) is None
-                except OclError:  # a scheduler that is restarting has not lost the job
-                    continue
             sys.stderr.write(lines.read())
     progress = Progress.read(run)
     if progress.status != 0:
@@ -119,10 +118,4 @@ def ask_to_cancel(run: RunFolder) -> None:
     request_stop(run, CANCELLED)
     job = Job.read(run)
     if job and job_state(run) == "queued" and backend_of(job).dequeue():
-        progress = Progress.read(run)
-        progress.status, progress.error, progress.ended = (
-            75,
-            f"Taken out of the queue, because {CANCELLED}.",
-            time.time(),
-        )
-        progress.write(run)
+        Progress.read(run).end(run, StoppedError(f"Taken out of the queue, because {CANCELLED}."))

@@ -41,12 +41,9 @@ class Supervisor:
                 return StoppedError.status
         except Exception as error:
             ending = explain(error)
-        progress = self._progress
-        progress.status, progress.ended = ending.status if ending else 0, time.time()
-        progress.error = str(ending) if ending else None
         log.info("%s", ending or "The run is finished.")
-        progress.write(self._run)
-        return progress.status
+        self._progress.end(self._run, ending)
+        return ending.status if ending else 0
 
     def _on_signal(self, number: int, frame: object) -> None:
         received = f"its supervisor received {signal.Signals(number).name}"

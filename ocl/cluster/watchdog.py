@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from ocl.cluster.member import Member
 from ocl.cluster.team import Team
 from ocl.config.settings import WatchdogSettings
-from ocl.errors import OclError, StoppedError, explain, from_status
+from ocl.errors import OclError, StoppedError, UnexpectedError, explain, from_status
 from ocl.runs.clock import PHASES, SLOW_PHASES, Clock
 from ocl.runs.console import log_ending
 from ocl.runs.stopping import StopRequest
@@ -66,11 +66,11 @@ class Watchdog:
         elif isinstance(error, OclError) and self.team.member.leads:
             self.abort(error)
         else:
-            if not isinstance(error, OclError):
+            cause = explain(error)
+            if isinstance(cause, UnexpectedError):
                 time.sleep(2)  # a dead peer shows first as a failed collective: let the real cause arrive
                 with self._aborting:
                     traceback.print_exception(error)
-            cause = explain(error)
             self.abort(from_status(cause.status, f"On {self.team.name}: {cause}"))
         self._over.set()
 

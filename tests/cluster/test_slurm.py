@@ -86,12 +86,17 @@ def test_a_job_runs_to_its_end(cluster, finished, workdir):
     assert cluster.status(workdir)["state"] == "done"
 
 
-def test_scancel_saves_and_is_not_undone_by_a_requeue(cluster, workdir):
+def test_preemption_and_scancel_both_save_and_only_preemption_requeues(cluster, workdir):
     cluster.submit(workdir, *ENDLESS, "--partition", "cpu")
     reach(workdir, 10)
+    cluster.run("scontrol", "requeue", cluster.job(workdir))  # what PreemptMode=REQUEUE does
+    until(lambda: cluster.status(workdir)["state"] == "queued", every=0.5)
+    assert checkpoints(workdir) == [last_step(workdir)]
+    cluster.run("scontrol", "update", f"JobId={cluster.job(workdir)}", "StartTime=now")
+    reach(workdir, last_step(workdir) + 10)
     cluster.run("scancel", cluster.job(workdir))
     until(cluster.is_empty, every=0.5)
-    assert checkpoints(workdir) == [last_step(workdir)]
+    assert checkpoints(workdir)[1:] == [last_step(workdir)]
     assert cluster.status(workdir)["state"] == "preempted"
 
 

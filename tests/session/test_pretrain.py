@@ -288,6 +288,9 @@ def test_a_full_disk_is_explained_and_the_last_checkpoint_stays_whole(start, tmp
         assert "is full" in said.splitlines()[-1]
         assert "Traceback" not in said
         saved = checkpoints(disk / "run")[-1]
+        subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
+        (message,) = ocl(*command, status=1).stderr.splitlines()  # not even the ledger fits now
+        assert "is full" in message
         subprocess.run(["mount", "-o", "remount,size=50m", disk], check=True)
         again = start(*command)
         until(lambda: checkpoints(disk / "run")[-1] > saved)
@@ -313,3 +316,12 @@ def test_a_terminal_gets_a_bar_with_the_time_left(workdir):
         run.wait(60)
     assert attempts(workdir)[0]["outcome"] == "preempted"
     assert checkpoints(workdir) == [last_step(workdir)]
+
+
+def test_a_step_that_does_not_fit_in_memory_is_explained(start, workdir):
+    require("prlimit")
+    sizes = ["data.image_size=512", "model.patch_size=1", "train.steps=1"]  # attention alone needs terabytes
+    said = start(
+        "pretrain", "digits", "--workdir", workdir, *TINY, "model.depth=2", *sizes, prefix=["prlimit", f"--as={2**37}"]
+    ).ends_with(1)
+    assert "does not fit in a device's memory" in said.splitlines()[-1]

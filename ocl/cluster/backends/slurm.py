@@ -87,9 +87,10 @@ class Slurm(Backend):
         if not self._number():
             return ""
         try:
-            answer = _slurm("squeue", "--noheader", "--states=all", f"--jobs={self._number()}", f"--format={fields}")
+            answer = _slurm("squeue", "--noheader", "--states=all", f"--jobs={self._number()}", f"--format={fields}|%o")
         except FileNotFoundError:
             raise OclError("Cannot ask Slurm about this run's job: squeue is not on the PATH.") from None
         if answer.returncode and "Invalid job id" not in answer.stderr:
             raise OclError(f"Cannot ask Slurm about this run's job: {answer.stderr.strip()}")
-        return answer.stdout.strip()
+        values, _, script = answer.stdout.strip().partition("|")
+        return values if script.endswith("/job/job.sbatch") else ""  # Slurm uses its numbers again, in time
