@@ -52,7 +52,7 @@ def explain(error: BaseException) -> OclError:
             "command again."
         )
     if "RESOURCE_EXHAUSTED" in str(error) and "memory" in str(error):
-        return OclError(
+        return InputError(
             "The step does not fit in a device's memory. Use more devices, or a smaller train.batch_size in a new "
             f"workdir; `ocl plan` estimates the need. XLA says: {str(error).splitlines()[0]}"
         )

@@ -12,7 +12,7 @@ from ocl.data.sources import locate, open_source
 from ocl.errors import InputError, StoppedError
 from ocl.runs import cost, ledger
 from ocl.runs.console import log
-from ocl.runs.folder import Parent, Record, RunFolder, find_checkpoint
+from ocl.runs.folder import Parent, Record, RunFolder, find_checkpoint, split_checkpoint_name
 from ocl.runs.stopping import OVER_BUDGET
 
 _SHAPE = ("model.width", "model.depth", "model.heads", "model.patch_size", "data.channels")
@@ -59,12 +59,17 @@ def resumed_settings(settings: Settings, record: Record | None, fork: str | None
     """The settings to go on with, if the command is the one that started the run."""
     if record is None:
         return settings
-    if fork is not None:
-        _, at, step = fork.rpartition("@")
-        parent = record.parent
-        if not parent or parent.kind != "fork" or (at and step.isdecimal() and int(step) != parent.step):
-            raise InputError(f"The workdir holds a run that was not forked from {fork}. A fork needs a new --workdir.")
+    if fork is not None and not _may_be_fork_of(record.parent, fork):
+        raise InputError(f"The workdir holds a run that was not forked from {fork}. A fork needs a new --workdir.")
     return continue_from(record.settings, settings)
+
+
+def _may_be_fork_of(parent: Parent | None, name: str) -> bool:
+    """The parent may have moved or been pruned since. If its checkpoint is there, the cost in it identifies it."""
+    path, step = split_checkpoint_name(name)
+    if parent is None or parent.kind != "fork" or step not in (None, parent.step):
+        return False
+    return RunFolder(path).checkpoints.manifest(parent.step).get("cost", parent.cost) == parent.cost
 
 
 def is_finished(run: RunFolder, record: Record | None) -> bool:

@@ -7,6 +7,7 @@ import sys
 import time
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -34,6 +35,11 @@ class Job:
     @property
     def run(self) -> RunFolder:
         return RunFolder(self.workdir)
+
+    @property
+    def lock(self) -> Path:
+        """A supervisor on the submitting machine holds this. For file systems without locks, it also touches it."""
+        return self.run.job / "lock"
 
     @property
     def supervisor(self) -> list[str]:

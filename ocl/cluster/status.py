@@ -1,6 +1,6 @@
 """The state of a run, from its folder and from the back end that holds its job."""
 
-import socket
+import shutil
 import time
 from typing import Any
 
@@ -14,18 +14,23 @@ from ocl.runs.folder import RunFolder
 from ocl.runs.ledger import Attempt
 
 LIVE = ("queued", "running", "stalled")
-_STALE_SECONDS = 15.0  # without a heartbeat
+_FULL_BYTES = 1 << 20
 _IDLE_SECONDS = 60.0  # without progress
 _KILLED = "Rank 0 ended without a word: it was killed, or its machine failed."
 
 
 def job_state(run: RunFolder) -> str | None:
     """`queued` or `running` while a submitted job owns this folder. A copy of the folder has no job."""
-    job = Job.read(run)
+    job, ended = Job.read(run), Progress.read(run).status
     # A scheduler may requeue a job that it has stopped, without the supervisor's knowledge.
-    if job is None or job.workdir != str(run) or Progress.read(run).status not in (None, StoppedError.status):
+    if job is None or job.workdir != str(run) or ended not in (None, StoppedError.status):
         return None
-    return backend_of(job).state()
+    try:
+        return backend_of(job).state()
+    except OclError:
+        if ended is None:
+            raise
+        return None  # it had stopped, and its scheduler cannot be asked from this machine
 
 
 def status(run: RunFolder) -> dict[str, Any]:
@@ -40,7 +45,7 @@ def status(run: RunFolder) -> dict[str, Any]:
     steps, step, left = record.schedule.steps if record else None, saved or 0, None
     if steps and saved == steps:
         state, detail = "done", None
-    elif last and scheduled != "queued" and _is_live(last, claimed):
+    elif last and scheduled != "queued" and _is_live(run, last):
         state, detail = _live_state(last)
         step = last.last_step
         left = seconds_left(last.seconds, step - last.first_step, steps - step) if steps else None
@@ -51,7 +56,7 @@ def status(run: RunFolder) -> dict[str, Any]:
     elif progress.status and (last is None or (progress.ended or 0) >= last.started):
         state, detail = from_status(progress.status, "").outcome, progress.error
     elif last:
-        state, detail = last.outcome or "failed", last.reason or _KILLED
+        state, detail = last.outcome or "failed", last.reason or (None if last.outcome else _unrecorded_cause(run))
     else:
         state, detail = "failed", "The job ended before it began to train. Can every host see the workdir?"
     ended = attempts[:-1] if state in LIVE else attempts
@@ -71,15 +76,19 @@ def status(run: RunFolder) -> dict[str, Any]:
     }
 
 
-def _is_live(attempt: Attempt, claimed: bool) -> bool:
-    """A lock held on another host may not show here, but its holder's heartbeat does."""
-    elsewhere = attempt.hosts[0] != socket.gethostname() and time.time() - attempt.heartbeat < _STALE_SECONDS
-    return attempt.outcome is None and (claimed or elsewhere)
+def _is_live(run: RunFolder, attempt: Attempt) -> bool:
+    beating = not lock.shows_in_lock(run, attempt) and time.time() - attempt.heartbeat < lock.STALE_SECONDS
+    return attempt.outcome is None and (lock.is_held(run.lock) or beating)
+
+
+def _unrecorded_cause(run: RunFolder) -> str:
+    """A full disk is the one cause that cannot be written down."""
+    return "The disk is full." if shutil.disk_usage(run.path).free < _FULL_BYTES else _KILLED
 
 
 def _live_state(attempt: Attempt) -> tuple[str, str]:
     silence = time.time() - attempt.heartbeat
-    if silence > _STALE_SECONDS:
+    if silence > lock.STALE_SECONDS:
         return "stalled", f"no heartbeat for {duration(silence)}"
     if attempt.idle_seconds > _IDLE_SECONDS and attempt.phase not in SLOW_PHASES:
         return "stalled", f"no progress for {duration(attempt.idle_seconds)} ({PHASES[attempt.phase]})"

@@ -77,7 +77,8 @@ class Submission:
                 raise lock.in_use(run)
             for folder in (run.job, run.logs):
                 folder.mkdir(exist_ok=True)
-            job_lock = lock.acquire(run, run.job / "lock")
+            job_lock = lock.acquire(run, self.job.lock)
+            self.job.lock.touch()
         with job_lock:
             run.stop_request.unlink(missing_ok=True)
             for name, text in self._files.items():

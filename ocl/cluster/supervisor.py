@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from ocl.runs.stopping import CANCELLED, OVER_BUDGET, SIGNALS, request_stop, req
 _ROUND_SECONDS = 0.25
 _STRAGGLER_SECONDS = 20.0  # for the other ranks to follow one that has left
 _FIRST_BEAT_SECONDS = 3600.0  # set-up lines may copy data
+_LOCK_SECONDS = 300.0  # NFS keeps the lock of a dead host until its lease ends, usually after 90 s
 _TIME_LIMIT = "the job is near its time limit"
 
 
@@ -31,6 +33,7 @@ class Supervisor:
     def supervise(self) -> int:
         for number in (*SIGNALS, signal.SIGUSR1):
             signal.signal(number, self._on_signal)
+        threading.Thread(target=self._show_life, daemon=True).start()
         self._progress.status = self._progress.ended = None
         if requested_stop(self._run) != CANCELLED:  # left from before a requeue
             self._run.stop_request.unlink(missing_ok=True)
@@ -44,6 +47,12 @@ class Supervisor:
         log.info("%s", ending or "The run is finished.")
         self._progress.end(self._run, ending)
         return ending.status if ending else 0
+
+    def _show_life(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                self._job.lock.touch()
+            time.sleep(lock.STALE_SECONDS / 5)
 
     def _on_signal(self, number: int, frame: object) -> None:
         received = f"its supervisor received {signal.Signals(number).name}"
@@ -65,8 +74,8 @@ class Supervisor:
             if progress.fruitless > allowed or not allowed:
                 return OclError(f"{ending} Gave up after {allowed} restarts in a row with no new checkpoint.")
             log.warning("The attempt failed: %s Restarting from the last checkpoint.", ending)
-            deadline = time.monotonic() + 3 * _STRAGGLER_SECONDS  # a process on another host may be on its way out
-            while lock.is_held(run.lock) and time.monotonic() < deadline:
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while lock.is_held(run.lock) and not self._stop and time.monotonic() < deadline:
                 time.sleep(_ROUND_SECONDS)
 
     def _should_requeue(self, ending: OclError | None) -> bool:

@@ -43,7 +43,7 @@ class Dataset:
         source = sources.open_source(data.source, index)
         split = sources.training_split(source, data.split, "data.split")
         if data.holdout:
-            source = sources.with_holdout(source, split, data.holdout)
+            source = sources.with_holdout(source, split, data.holdout, index)
         channels = data.channels or _channels(source.splits[split])
         return cls(with_statistics(settings.replace({"data.split": split}), channels), source)
 

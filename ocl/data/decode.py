@@ -3,13 +3,22 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ocl.data.examples import Example, Examples
 from ocl.errors import InputError
 
 MAX_PIXELS = 150_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_image(examples: Examples, position: int, channels: int | None) -> tuple[Image.Image, int]:
@@ -36,8 +45,7 @@ def decode(example: Example) -> Image.Image:
 
 def to_eight_bits(image: Image.Image) -> Image.Image:
     """An `L` or `RGB` picture, turned as its EXIF says, with any transparency on white."""
-    if image.getexif():
-        image = ImageOps.exif_transpose(image)
+    image = _upright(image)
     if image.mode == "F":
         raise ValueError("it has floating-point pixels, whose range is unknown")
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values to white
@@ -46,6 +54,15 @@ def to_eight_bits(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return with_channels(image, 1 if grey else 3)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Reads one tag and no other: `ImageOps.exif_transpose` rewrites them all, and fails on any that is malformed."""
+    try:
+        turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+    except Exception:  # no orientation, or metadata too broken to hold one
+        return image
+    return image.transpose(turn)
 
 
 def with_channels(image: Image.Image, channels: int) -> Image.Image:

@@ -66,6 +66,7 @@ def _list(root: Path) -> Index:
     class_level = int(_has_splits(root, [parts for parts, _ in folders]))
     split_of = [parts[0].lower() if class_level else WHOLE for parts, _ in folders]
     class_of = [parts[class_level] if len(parts) > class_level else "" for parts, _ in folders]
+    class_of = _without_false_classes(split_of, class_of)
     splits, classes = sorted(set(split_of)), sorted(set(class_of) - {""})
     numbers = {"": UNLABELLED} | {name: number for number, name in enumerate(classes)}
     counts = [len(files) for _, files in folders]
@@ -78,6 +79,14 @@ def _list(root: Path) -> Index:
         "splits": np.array(splits),
         "classes": np.array(classes, str),
     }
+
+
+def _without_false_classes(split_of: list[str], class_of: list[str]) -> list[str]:
+    """A held-out split that shares no class with training has no labels: Tiny ImageNet's is `val/images`."""
+    pairs = list(zip(split_of, class_of, strict=True))
+    trained = {name for split, name in pairs if split in TRAIN_NAMES and name}
+    labelled = {split for split, name in pairs if split not in HELD_OUT_NAMES or not trained or name in trained}
+    return [name if split in labelled else "" for split, name in pairs]
 
 
 def _walk(folder: Path, parts: tuple[str, ...], above: frozenset[Path]) -> Iterator[tuple[tuple[str, ...], list[str]]]:

@@ -73,7 +73,7 @@ def batches(
         for _ in steps:
             parts = [next(stream) for _ in pieces]
             if problems := [part for part in parts if isinstance(part, str)]:
-                raise InputError(problems[0])
+                raise InputError(f"{problems[0]} Put a good image in its place, and run the same command again.")
             yield np.concatenate(parts)
     finally:
         stream.close()

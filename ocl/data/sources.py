@@ -1,9 +1,9 @@
 """Opening a SOURCE, and choosing its splits."""
 
-import dataclasses
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Bool
 
 from ocl.data.digits import open_digits
 from ocl.data.examples import UNLABELLED, WHOLE, Examples, Index, Source, Subset, spread
@@ -35,8 +35,11 @@ def open_source(name: str, index: Index | None = None) -> Source:
     folder = locate(name)
     if folder is None:
         return open_digits()
-    is_tfds = "layout" in index if index else newest_version(folder) is not None
-    return open_tfds(folder, index) if is_tfds else open_folder(folder, index)
+    if index and "names" in index:
+        return open_folder(folder, index)
+    if index and "layout" in index:
+        return open_tfds(folder, index)
+    return open_tfds(folder, None) if newest_version(folder) else open_folder(folder, None)
 
 
 def training_split(source: Source, wanted: str | None, setting: str) -> str:
@@ -67,12 +70,18 @@ def has_labels(examples: Examples) -> bool:
     return any(sample[position].label != UNLABELLED for position in range(len(sample)))
 
 
-def with_holdout(source: Source, split: str, share: float) -> Source:
-    """Moves a share of each class of `split` to a split named `holdout`.
-
-    The choice ignores the run's seed, so that runs with different seeds are scored on the same images.
-    """
+def with_holdout(source: Source, split: str, share: float, index: Index | None = None) -> Source:
+    """Moves a share of each class of `split` to a split named `holdout`. The source's index keeps the choice."""
     examples = source.splits[split]
+    held = (index or {}).get(HOLDOUT)
+    if held is None or len(held) != len(examples):
+        held = _stratified(examples, share)
+    parts = {split: Subset(examples, np.flatnonzero(~held)), HOLDOUT: Subset(examples, np.flatnonzero(held))}
+    return Source({**source.splits, **parts}, source.classes, {**source.index, HOLDOUT: held})
+
+
+def _stratified(examples: Examples, share: float) -> Bool[np.ndarray, " examples"]:
+    """The choice ignores the run's seed, so that runs with different seeds are scored on the same images."""
     shuffled = epoch_order(0, 0, len(examples))
     labels = examples.labels()[shuffled]
     by_class = np.split(shuffled[np.argsort(labels, kind="stable")], np.cumsum(np.unique_counts(labels).counts)[:-1])
@@ -81,5 +90,4 @@ def with_holdout(source: Source, split: str, share: float) -> Source:
         held[members[: min(round(share * len(members)), len(members) - 1)]] = True
     if not held.any():
         raise InputError(f"A holdout of {share} is empty: the classes of the source are too small for it.")
-    parts = {split: Subset(examples, np.flatnonzero(~held)), HOLDOUT: Subset(examples, np.flatnonzero(held))}
-    return dataclasses.replace(source, splits={**source.splits, **parts})
+    return held

@@ -1,6 +1,7 @@
 """The checkpoints of a run as folders: which exist, which are whole, and which to keep."""
 
 import contextlib
+import errno
 import shutil
 import tempfile
 import zlib
@@ -49,7 +50,8 @@ class Checkpoints:
     def prune(self, keep: int) -> None:
         """Removes all but the newest `keep` checkpoints and the milestones."""
         for step in self.steps()[:-keep]:
-            with contextlib.suppress(InputError):  # an unreadable manifest may be a milestone's
+            # An unreadable manifest may be a milestone's, and NFS cannot remove a file that a reader has open.
+            with contextlib.suppress(InputError, OSError):
                 if not self.manifest(step).get("milestone"):
                     shutil.rmtree((self.folder / str(step)).rename(self.folder / f".partial-{step}"))
 
@@ -63,6 +65,10 @@ class Checkpoints:
             return next((f"{name} is not as it was written" for name in changed), None)
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return "the disk cannot read it"
         except InputError:
             return f"{_MANIFEST} is unreadable"
 
@@ -82,7 +88,7 @@ class Checkpoints:
         """Makes room for the steps that will be done again. Damaged checkpoints are set aside, not deleted."""
         for draft in self.folder.glob(".partial-*"):
             log.warning("Removing %s, which the last attempt left unfinished.", draft)
-            shutil.rmtree(draft)
+            shutil.rmtree(draft, ignore_errors=True)
         for damaged in self.steps():
             if step is None or damaged > step:
                 (self.folder / str(damaged)).rename(tempfile.mkdtemp(prefix=f"damaged-{damaged}-", dir=self.folder))

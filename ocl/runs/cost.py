@@ -27,8 +27,9 @@ class Work(NamedTuple):
 def work_of(attempts: Sequence[Attempt]) -> Iterator[Work]:
     for number, attempt in enumerate(attempts):
         restarts = [later.first_step for later in attempts[number + 1 :]]
-        # A checkpoint can be newer than its attempt's last heartbeat.
-        reached = max([attempt.last_step, *restarts[:1]])
+        # A checkpoint can be newer than its attempt's last heartbeat. But a fork that died while it listed its data
+        # had not yet learnt its first step, and must not be credited with its parent's.
+        reached = max([attempt.last_step, *restarts[:1]]) if attempt.devices else attempt.last_step
         yield Work(attempt, reached - attempt.first_step, max(min([reached, *restarts]) - attempt.first_step, 0))
 
 

@@ -1,5 +1,6 @@
 """Files that are whole at every moment, whoever is killed and whoever is reading."""
 
+import errno
 import json
 import os
 import uuid
@@ -22,6 +23,17 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def _read(path: Path) -> bytes:
+    """On NFS, a file that another host replaces in the middle of a read is stale, and must be opened again."""
+    for _ in range(4):
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return path.read_bytes()
+
+
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (json.dumps(value, indent=2) + "\n").encode())
 
@@ -29,7 +41,7 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> Any:
     """A JSON file's value, or None if there is no such file."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(_read(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError as error:
@@ -43,7 +55,7 @@ def write_rows(path: Path, rows: Iterable[Any]) -> None:
 def read_rows(path: Path) -> list[Any]:
     """The rows of a JSON Lines file, without a last line that its writer did not finish."""
     try:
-        *lines, _unfinished = path.read_bytes().split(b"\n")
+        *lines, _unfinished = _read(path).split(b"\n")
         return [json.loads(line) for line in lines if line.strip()]
     except FileNotFoundError:
         return []

@@ -134,22 +134,25 @@ class RunFolder:
             )
 
 
+def split_checkpoint_name(name: str | os.PathLike[str]) -> tuple[str, int | None]:
+    path, at, step = str(name).rpartition("@")
+    return (path, int(step)) if at and step.isdecimal() and not Path(name).is_dir() else (str(name), None)
+
+
 def find_checkpoint(name: str | os.PathLike[str]) -> tuple[RunFolder, Record, int]:
     """The run and step that `DIR` or `DIR@STEP` names. Without a step, it is the newest whole checkpoint."""
-    path, at, step = str(name).rpartition("@")
-    if not (at and step.isdecimal()) or Path(name).is_dir():
-        path, step = str(name), ""
+    path, step = split_checkpoint_name(name)
     run = RunFolder.existing(path)
     record, steps = run.record(), run.checkpoints.steps()
     if record is None or not steps:
         raise InputError(f"{run} has no checkpoint yet.")
-    if not step:
+    if step is None:
         newest = run.checkpoints.newest_whole()
         if newest is None:
             raise InputError(f"The only checkpoint of {run} is damaged.")
         return run, record, newest
-    if int(step) not in steps:
+    if step not in steps:
         raise InputError(f"{run} has no checkpoint at step {step}. It has: {', '.join(map(str, steps))}.")
-    if damage := run.checkpoints.damage(int(step)):
+    if damage := run.checkpoints.damage(step):
         raise InputError(f"The checkpoint {name} is damaged: {damage}.")
-    return run, record, int(step)
+    return run, record, step

@@ -13,6 +13,7 @@ from ocl.errors import InputError
 from ocl.runs import ledger
 from ocl.runs.folder import RunFolder
 
+STALE_SECONDS = 15.0  # without a heartbeat
 _NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}
 
 
@@ -20,7 +21,7 @@ _NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}
 def claim(run: RunFolder) -> Iterator[None]:
     """Holds the folder, creating it if need be. The system frees it the moment this process dies."""
     with acquire(run, run.lock):
-        if _beats_elsewhere(run):
+        if _beats_unseen(run):
             raise in_use(run)
         yield
 
@@ -33,7 +34,7 @@ def acquire(run: RunFolder, path: Path) -> IO[bytes]:
     except OSError as error:
         raise InputError(f"Cannot write to the workdir {run}: {error.strerror}.") from error
     deadline = time.monotonic() + 1  # `is_held` takes the lock for an instant
-    while not _take(file, fcntl.LOCK_EX):
+    while _is_refused(file, fcntl.LOCK_EX):
         if time.monotonic() > deadline:
             file.close()
             raise in_use(run)
@@ -41,10 +42,11 @@ def acquire(run: RunFolder, path: Path) -> IO[bytes]:
     return file
 
 
-def is_held(path: Path) -> bool:
+def is_held(path: Path) -> bool | None:
+    """None on a file system that has no locks."""
     try:
         with path.open("rb") as file:
-            return not _take(file, fcntl.LOCK_SH)
+            return _is_refused(file, fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
 
@@ -53,21 +55,26 @@ def in_use(run: RunFolder) -> InputError:
     return InputError(f"The workdir {run} is in use by a live job. `ocl status` shows it, and `ocl cancel` stops it.")
 
 
-def _take(file: IO[bytes], kind: int) -> bool:
+def shows_in_lock(run: RunFolder, attempt: ledger.Attempt) -> bool:
+    """Some shared file systems lock within a host only, and some not at all. There only a heartbeat shows life."""
+    return attempt.hosts[0] == socket.gethostname() and is_held(run.lock) is not None
+
+
+def _is_refused(file: IO[bytes], kind: int) -> bool | None:
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
-        return False
+        return True
     except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise
-    return True
+        if error.errno in _NO_LOCKS:
+            return None
+        raise
+    return False
 
 
-def _beats_elsewhere(run: RunFolder) -> bool:
-    """Some shared file systems lock within a host only. There a live job shows by its heartbeat."""
+def _beats_unseen(run: RunFolder) -> bool:
     attempts = ledger.read(run)
-    if not attempts or attempts[-1].outcome or attempts[-1].hosts[0] == socket.gethostname():
+    if not attempts or attempts[-1].outcome or shows_in_lock(run, attempts[-1]):
         return False
     time.sleep(3 * ledger.BEAT_SECONDS)
     return ledger.read(run) != attempts

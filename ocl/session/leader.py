@@ -5,6 +5,7 @@ import shutil
 from typing import TYPE_CHECKING
 
 from ocl import preflight
+from ocl.cluster.status import job_state
 from ocl.cluster.team import Team
 from ocl.config.settings import Settings
 from ocl.errors import DivergedError, InputError, OclError, StoppedError
@@ -40,6 +41,8 @@ class Leader:
     def open(self, record: Record | None, fork: str | None) -> None:
         """Takes the folder, starts the ledger, and opens the data and the checkpoint."""
         run, settings = self._run, self._settings
+        if not self._team.member.job and job_state(run):  # it may be in the queue, or between two attempts
+            raise lock.in_use(run)
         self._held.enter_context(lock.claim(run))
         preflight.check_budget(settings, run)
         if record:

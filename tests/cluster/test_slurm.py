@@ -103,9 +103,12 @@ def test_preemption_and_scancel_both_save_and_only_preemption_requeues(cluster, 
 def test_a_queued_job_is_cancelled(cluster, workdir):
     cluster.submit(workdir, *ENDLESS, "--partition", "cpu", "--sbatch=--hold")
     assert cluster.status(workdir)["state"] == "queued"
+    assert "in use" in ocl("pretrain", "digits", "--workdir", workdir, *ENDLESS, env=cluster.variables, status=2).stderr
     ocl("cancel", workdir, env=cluster.variables)
     assert cluster.is_empty()
     assert cluster.status(workdir)["state"] == "preempted"
+    elsewhere = ocl("status", workdir, env={"PATH": ""})  # a machine without Slurm
+    assert (elsewhere.stderr, "preempted" in elsewhere.stdout) == ("", True)
 
 
 def test_divergence_is_not_requeued(cluster, workdir):

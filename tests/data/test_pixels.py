@@ -1,8 +1,11 @@
+import io
+import struct
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy.stats import ks_2samp
 
 from ocl.config.recipes import load_settings
@@ -37,6 +40,21 @@ def test_exif_rotation_is_applied(kind):
     exif[0x0112] = 6  # stored turned a quarter to the left
     pixels = decoded(Image.fromarray(np.rot90(upright)), kind, exif=exif)
     assert np.abs(pixels - np.asarray(upright, float)).mean() < 10
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_as_pillow_gives_it(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    contents = encoded(tile("china", 0), "JPEG", exif=exif)
+    assert decode(Example(contents, 0)).tobytes() == ImageOps.exif_transpose(Image.open(io.BytesIO(contents))).tobytes()
+
+
+def test_malformed_metadata_does_not_spoil_a_picture():
+    # Orientation 6, then a resolution stored as text.
+    tags = struct.pack("<HHHIHxxHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
+    assert decoded(tile("china", 0), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags).shape == (28, 20, 3)
+    assert decoded(tile("china", 0), "PNG", exif=b"Exif\0\0nonsense").shape == (20, 28, 3)
 
 
 def test_the_awkward_files_all_decode():

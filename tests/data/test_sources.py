@@ -13,6 +13,7 @@ from ocl.config.recipes import load_settings
 from ocl.data import tfrecord
 from ocl.data.dataset import Dataset
 from ocl.data.sources import open_source, with_holdout
+from ocl.data.tfds import Records
 from ocl.errors import InputError
 from ocl.preflight import Inputs
 from tests.support.images import as_tfrecord, write_files, write_folder, write_tfds
@@ -61,6 +62,7 @@ def test_digits_are_scikit_learns():
         {"all": [("a b.JPG", None), ("é.png", None)]},
         {"all": [("cat/1.png", "cat"), ("cat/old/2.png", "cat"), ("dog/1.png", "dog")]},
         {"all": [("bus/1.png", "bus"), ("train/1.png", "train")]},
+        {"train": [("train/a/images/1.png", "a")], "val": [("val/images/1.png", None)]},
         {"train": [("Train/a/1.png", "a"), ("Train/b/1.png", "b")], "val": [("VAL/b/1.png", "b")]},
         {"train": [("train/a/1.png", "a")], "test": [("test/1.png", None)], "extra": [("extra/a/1.png", "a")]},
     ],
@@ -147,6 +149,13 @@ def test_a_holdout_is_stratified_and_apart_from_training(tmp_path):
     assert sorted(split.name(i) for split in splits.values() for i in range(len(split))) == sorted(
         map(str, root.glob("*/*"))
     )
+
+
+def test_a_resume_does_not_read_every_record_for_its_holdout(prepared, monkeypatch):
+    first = inputs(prepared["tfrecord"], "data.holdout=0.25")
+    monkeypatch.setattr(Records, "labels", None)
+    again = Inputs.open(first.dataset.settings, first.dataset.source.index, first.fingerprint)
+    assert everything(again.probe.queries) == everything(first.probe.queries)
 
 
 def test_what_the_monitor_scores_on(photos):

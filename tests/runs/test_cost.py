@@ -36,6 +36,10 @@ def test_each_step_is_kept_once(spans, kept, lost):
     assert (cost["steps"], cost["steps_lost"]) == (kept, lost)
 
 
+def test_a_fork_that_died_before_it_knew_its_step_gains_nothing():
+    assert own_cost([attempt(0, 0, 0.0, 0.1, devices=0), attempt(41_000, 41_010, 1.0)])["steps"] == 10
+
+
 def test_only_gpus_count_as_gpu_hours():
     cost = own_cost([attempt(0, 1, 1.0, platform=name, peak_tflops=None) for name in ("cpu", "tpu")])
     assert (cost["device_hours"], cost["gpu_hours"], cost["utilisation"]) == (8, 0, None)

@@ -1,9 +1,14 @@
+import errno
 import json
+from unittest.mock import Mock
 
 import pytest
 
-from ocl.errors import InputError
+from ocl.cluster.status import status
+from ocl.errors import InputError, StoppedError
+from ocl.runs import ledger, lock
 from ocl.runs.checkpoints import Checkpoints
+from ocl.runs.clock import Clock
 from ocl.runs.files import read_rows
 from ocl.runs.folder import RunFolder
 
@@ -50,3 +55,26 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"format_version": 2, "settings": {}, "schedule": {}}))
     with pytest.raises(InputError, match="newer ocl"):
         RunFolder(tmp_path).record()
+
+
+@pytest.mark.parametrize("locks", ["none", "within each host"])
+def test_where_locks_cannot_tell_a_heartbeat_does(tmp_path, monkeypatch, locks):
+    def unsupported(*arguments):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(ledger, "BEAT_SECONDS", 0.2)
+    run = RunFolder(tmp_path)
+    run.lock.touch()
+    live = ledger.Recorder(run, Clock(), batch_size=2)
+    monkeypatch.setattr(*(("fcntl.flock", unsupported) if locks == "none" else ("socket.gethostname", lambda: "other")))
+    assert status(run)["state"] == "running"
+    with pytest.raises(InputError, match="in use"), lock.claim(run):
+        pass
+    live.close(StoppedError("stopped"))
+    with lock.claim(run):
+        assert ledger.read(run)[0].outcome == "preempted"
+
+
+def test_a_stale_nfs_handle_is_opened_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("pathlib.Path.read_bytes", Mock(side_effect=[OSError(errno.ESTALE, "stale"), b"1\n"]))
+    assert read_rows(tmp_path / "rows") == [1]

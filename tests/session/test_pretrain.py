@@ -247,6 +247,8 @@ def test_a_fork_with_the_same_settings_is_the_same_run(finished, workdir):
     assert state_bytes(workdir, 20) == state_bytes(finished, 20)
     assert numbers(workdir)[1:] == numbers(finished)[11:]
     assert "not forked from" in refusal(*command, f"{finished}@15")
+    assert "not forked from" in refusal(*command, f"{workdir}@10")
+    assert "already finished" in ocl(*command, f"{finished}@10").stderr
     parent = ocl_json("ledger", workdir)["parent"]
     assert (parent["kind"], parent["path"], parent["step"]) == ("fork", str(finished), 10)
     assert 0 < parent["cost"]["device_hours"] < ocl_json("ledger", finished)["device_hours"]
@@ -323,5 +325,5 @@ def test_a_step_that_does_not_fit_in_memory_is_explained(start, workdir):
     sizes = ["data.image_size=512", "model.patch_size=1", "train.steps=1"]  # attention alone needs terabytes
     said = start(
         "pretrain", "digits", "--workdir", workdir, *TINY, "model.depth=2", *sizes, prefix=["prlimit", f"--as={2**37}"]
-    ).ends_with(1)
+    ).ends_with(2)
     assert "does not fit in a device's memory" in said.splitlines()[-1]

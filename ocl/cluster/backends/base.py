@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from abc import ABC, abstractmethod
 from typing import IO, ClassVar
 
@@ -53,7 +54,10 @@ class Backend(ABC):
 
     def state(self) -> str | None:
         """`queued` or `running`, or None once the job is gone."""
-        return "running" if lock.is_held(self.run.job / "lock") else None
+        held = lock.is_held(self.job.lock)
+        if held is None:
+            held = time.time() - self.job.lock.stat().st_mtime < lock.STALE_SECONDS
+        return "running" if held else None
 
     def queue_seconds(self) -> float:
         return 0.0
