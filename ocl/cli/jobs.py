@@ -1,6 +1,5 @@
 """`ocl submit`, `status` and `cancel`."""
 
-import time
 from typing import Annotated, Any
 
 import typer
@@ -106,24 +105,14 @@ def status(workdir: Folder, json: Json = False) -> None:
     print_table(row for row in rows.items() if row[1])
 
 
-def cancel(workdir: Folder) -> None:
+def cancel(workdir: Folder, json: Json = False) -> None:
     """Stop a run, which saves first. Running or submitting it again continues it."""
-    from ocl.cluster.status import LIVE
-    from ocl.cluster.status import status as read_status
-    from ocl.cluster.submit import ask_to_cancel
-    from ocl.runs.console import log
+    from ocl.cluster.cancel import cancel as cancel_run
     from ocl.runs.folder import RunFolder
 
-    run = RunFolder.existing(workdir)
-    found = read_status(run)
-    if found["state"] not in LIVE:
-        return print(f"Nothing is running in {run}: its state is {found['state']}.")
-    log.info("Asking the run to save and stop.")
-    while found["state"] in LIVE:
-        ask_to_cancel(run)
-        time.sleep(1)
-        found = read_status(run)
-    saved = (
-        "There is no checkpoint" if found["checkpoint"] is None else f"The checkpoint is at step {found['checkpoint']}"
-    )
-    print(f"{'The run finished first' if found['state'] == 'done' else 'Cancelled'}. {saved}.")
+    found = cancel_run(RunFolder.existing(workdir))
+    if json:
+        return print_json(found)
+    outcome = "Cancelled" if found["cancelled"] else f"Nothing is running: the state is {found['state']}"
+    saved = "There is no checkpoint" if found["checkpoint"] is None else f"The checkpoint is step {found['checkpoint']}"
+    print(f"{outcome}. {saved}.")

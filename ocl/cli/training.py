@@ -66,14 +66,17 @@ def preview(
     out: Annotated[Path, typer.Option(metavar="PNG", help="The picture to write.")],
     overrides: Overrides = None,
     count: Annotated[int, typer.Option(min=1, max=256, help="How many images to show.")] = 8,
+    json: Json = False,
 ) -> None:
     """Draw the first training images beside their two views."""
     from ocl.config.recipes import load_settings
 
-    settings = load_settings(recipe, overrides or [])
+    with standard_output_kept_clear():
+        settings = load_settings(recipe, overrides or [])
     from ocl.preview import preview as draw
 
-    print(f"Drew {draw(settings, out.expanduser(), count)} images and their views in {out}")
+    drawn = draw(settings, out.expanduser(), count)
+    print_json({"out": str(out), "images": drawn}) if json else print(f"Drew {drawn} images and their views in {out}")
 
 
 def recipes(json: Json = False) -> None:

@@ -12,17 +12,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ocl.cluster.backends import backend_named, backend_of
+from ocl.cluster.cancel import ask_to_cancel
 from ocl.cluster.job import Job, Progress
 from ocl.cluster.placement import Placement
 from ocl.cluster.status import job_state, status
 from ocl.config.recipes import shipped_recipes
 from ocl.config.settings import Settings
 from ocl.config.validate import check_devices
-from ocl.errors import InputError, OclError, StoppedError, from_status
+from ocl.errors import InputError, OclError, from_status
 from ocl.runs import lock
 from ocl.runs.files import write_atomically
 from ocl.runs.folder import RunFolder
-from ocl.runs.stopping import CANCELLED, StopRequest, request_stop
+from ocl.runs.stopping import StopRequest
 
 _ASK_SECONDS = 5.0  # between questions to a scheduler
 
@@ -113,10 +114,3 @@ def follow(run: RunFolder, log_start: int) -> None:
     progress = Progress.read(run)
     if progress.status != 0:
         raise from_status(progress.status or 1, progress.error or status(run)["detail"] or "The job is gone.")
-
-
-def ask_to_cancel(run: RunFolder) -> None:
-    request_stop(run, CANCELLED)
-    job = Job.read(run)
-    if job and job_state(run) == "queued" and backend_of(job).dequeue():
-        Progress.read(run).end(run, StoppedError(f"Taken out of the queue, because {CANCELLED}."))

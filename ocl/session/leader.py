@@ -45,19 +45,16 @@ class Leader:
             raise lock.in_use(run)
         self._held.enter_context(lock.claim(run))
         preflight.check_budget(settings, run)
-        if record:
-            # A resume is checked before anything is written. A first start may spend minutes listing its
-            # data, and that time belongs in the ledger.
-            self._inputs = preflight.Inputs.of_run(settings, run, record)
-            self._checkpoint = run.checkpoints.newest_whole()
-            self._clock.step = record.first_step if self._checkpoint is None else self._checkpoint
+        # A resume's data is checked before anything is written. Listing new data and verifying a checkpoint can
+        # take minutes, and that time belongs in the ledger.
+        checked = preflight.Inputs.of_run(settings, run, record) if record else None
+        self._clock.step = run.checkpoints.latest() or 0
         self._recorder = Recorder(run, self._clock, settings.train.batch_size)
-        if not record:
-            self._inputs, self._checkpoint = preflight.Inputs.of_run(settings, run, None), None
-        self._is_new = record is None
+        self._inputs, self._is_new = checked or preflight.Inputs.open(settings), record is None
         self._parent = record.parent if record else preflight.find_parent(self._inputs, fork)
-        if self._parent and self._checkpoint is None:
-            self._recorder.start_at(self._parent.first_step)
+        self._checkpoint = run.checkpoints.newest_whole()
+        beginning = self._parent.first_step if self._parent else 0
+        self._recorder.start_at(beginning if self._checkpoint is None else self._checkpoint)
         if not self._team.member.job:  # a job's supervisor clears the request itself
             run.stop_request.unlink(missing_ok=True)
         self._stop.poll(self._reason_to_stop)
@@ -179,9 +176,7 @@ class Leader:
 
     def _diverged(self, error: DivergedError) -> DivergedError:
         good = self._run.checkpoints.latest()
-        how = (
-            "Start again in a new workdir"
-            if good is None
-            else f"The last good checkpoint is step {good}: try --fork {self._run}@{good}"
+        remedy = (
+            "Start again in a new workdir" if good is None else f"Try --fork {self._run}@{good}, or an earlier step,"
         )
-        return DivergedError(f"The run diverged. {error} {how} with a lower train.base_learning_rate.")
+        return DivergedError(f"The run diverged. {error} {remedy} with a lower train.base_learning_rate.")

@@ -1,0 +1,37 @@
+"""Stopping a run from outside, however it was started."""
+
+import time
+from typing import Any
+
+from ocl.cluster.backends import backend_of
+from ocl.cluster.job import Job, Progress
+from ocl.cluster.status import LIVE, job_state, status
+from ocl.errors import OclError, StoppedError
+from ocl.runs.console import log
+from ocl.runs.folder import RunFolder
+from ocl.runs.stopping import CANCELLED, request_stop
+
+_STALLED_SECONDS = 120
+
+
+def cancel(run: RunFolder) -> dict[str, Any]:
+    """Waits until the run has saved and stopped, and returns its status."""
+    found, stalled = status(run), 0
+    was_live = found["state"] in LIVE
+    if was_live:
+        log.info("Asking the run to save and stop.")
+    while found["state"] in LIVE:
+        stalled = stalled + 1 if found["state"] == "stalled" else 0
+        if stalled > _STALLED_SECONDS:
+            raise OclError(f"The run is stalled ({found['detail']}) and cannot save. It will stop if it wakes.")
+        ask_to_cancel(run)
+        time.sleep(1)
+        found = status(run)
+    return found | {"cancelled": was_live and found["state"] != "done"}
+
+
+def ask_to_cancel(run: RunFolder) -> None:
+    request_stop(run, CANCELLED)
+    job = Job.read(run)
+    if job and job_state(run) == "queued" and backend_of(job).dequeue():
+        Progress.read(run).end(run, StoppedError(f"Taken out of the queue, because {CANCELLED}."))
