@@ -1,5 +1,6 @@
 """A host's share of each training batch, through Grain."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -70,8 +71,10 @@ def batches(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     stream = iter(dataset)
     try:
+        # Grain cannot close a worker that is still starting, so each is heard from before the first batch.
+        arrivals = itertools.chain(list(itertools.islice(stream, workers)), stream)
         for _ in steps:
-            parts = [next(stream) for _ in pieces]
+            parts = [next(arrivals) for _ in pieces]
             if problems := [part for part in parts if isinstance(part, str)]:
                 raise InputError(f"{problems[0]} Put a good image in its place, and run the same command again.")
             yield np.concatenate(parts)

@@ -12,6 +12,7 @@ from ocl.runs.clock import Clock
 from ocl.train.mesh import Devices
 
 _AHEAD = 2
+_CLOSE_SECONDS = 30.0  # enough for workers to finish starting, but not for ever: a read may be stuck
 
 
 class Feed:
@@ -41,7 +42,7 @@ class Feed:
         self._closed = True
         with contextlib.suppress(queue.Empty):
             self._ready.get_nowait()  # makes room for the batch that the thread is holding
-        self._thread.join(timeout=5)  # it may be stuck in a read
+        self._thread.join(_CLOSE_SECONDS)
 
     def _fill(self, batches: Generator[Batch, None, None], devices: Devices) -> None:
         try:

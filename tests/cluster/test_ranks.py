@@ -120,7 +120,7 @@ def test_an_exception_in_one_rank_is_named_on_all(start, photos, workdir):
 
 
 def test_a_read_that_never_returns_is_named(start, photos, workdir):
-    ranks, image = start_on_own_copies(start, photos, workdir, "watchdog.stall_seconds=6")
+    ranks, image = start_on_own_copies(start, photos, workdir, "watchdog.stall_seconds=8")
     reach(workdir, 5)
     os.mkfifo(image.parent / "pipe")
     (image.parent / "pipe").replace(image)
@@ -131,7 +131,7 @@ def test_a_read_that_never_returns_is_named(start, photos, workdir):
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_frozen_rank_is_named(start, workdir, victim):
-    ranks = start_job(start, 2, workdir, *ENDLESS, "watchdog.silence_seconds=6")
+    ranks = start_job(start, 2, workdir, *ENDLESS, "watchdog.silence_seconds=8")
     reach(workdir, 5)
     ranks[victim].signal(signal.SIGSTOP)
     assert f"Nothing came from rank {victim}" in ranks[1 - victim].ends_with(1, within=60)
@@ -140,12 +140,12 @@ def test_a_frozen_rank_is_named(start, workdir, victim):
 
 
 def test_a_job_that_is_suspended_as_a_whole_wakes_unharmed(start, workdir):
-    ranks = start_job(start, 2, workdir, *ENDLESS, "watchdog.silence_seconds=6", "watchdog.stall_seconds=6")
+    ranks = start_job(start, 2, workdir, *ENDLESS, "watchdog.silence_seconds=8", "watchdog.stall_seconds=8")
     reach(workdir, 5)
     for rank in ranks:
         rank.signal(signal.SIGSTOP)
     with pytest.raises(subprocess.TimeoutExpired):
-        ranks[0].process.wait(8)
+        ranks[0].process.wait(10)
     for rank in ranks:
         rank.signal(signal.SIGCONT)
     until(lambda: attempts(workdir)[0]["last_step"] > 60)
@@ -230,7 +230,7 @@ def two_hosts():
 
 def test_a_cut_link_ends_the_job_on_both_hosts(start, workdir, two_hosts):
     addresses, entries, cut = two_hosts
-    command = ["pretrain", "digits", "--workdir", workdir, *ENDLESS, "watchdog.silence_seconds=6"]
+    command = ["pretrain", "digits", "--workdir", workdir, *ENDLESS, "watchdog.silence_seconds=8"]
     ranks = [
         start(*command, env=place, prefix=entry) for place, entry in zip(places(2, addresses[0]), entries, strict=True)
     ]

@@ -26,7 +26,7 @@ from tests.support.commands import (
 )
 from tests.support.daemons import ssh_server
 
-SOME_STEPS = [*TINY, "train.steps=100", "checkpoint.every_steps=20"]
+SOME_STEPS = [*TINY, "train.steps=160", "checkpoint.every_steps=20"]
 
 
 def submit(workdir, *more):
@@ -72,7 +72,7 @@ def test_a_local_job_runs_what_the_dry_run_showed_and_restarts_after_a_kill(star
     assert "set up rank 1" in (workdir / "logs/rank-1.log").read_text()
     assert json.loads((workdir / "config.json").read_text())["settings"]["data"]["source"] == str(source)
     assert [attempt["outcome"] for attempt in attempts(workdir)] == ["failed", "done"]
-    assert [row["step"] for row in metrics(workdir)] == list(range(1, 101))
+    assert [row["step"] for row in metrics(workdir)] == list(range(1, 161))
     status = ocl_json("status", workdir)
     assert (status["state"], "rank 1" in status["last_error"]) == ("done", True)
 
@@ -114,7 +114,7 @@ def test_a_job_over_ssh_replaces_a_frozen_rank_and_can_be_cancelled(hostile, tmp
     workdir, source = hostile
     with ssh_server(tmp_path) as options:
         command = submit(workdir, *ENDLESS, f"data.source={source}", "checkpoint.every_steps=20")
-        command += ["watchdog.silence_seconds=6", "--on", "ssh", "--hosts", "127.0.0.1, localhost"]
+        command += ["watchdog.silence_seconds=8", "--on", "ssh", "--hosts", "127.0.0.1, localhost"]
         ocl(*command, *(f"--ssh-option={option}" for option in options), cwd=tmp_path)
         assert "in use" in refusal(*command)
         until(lambda: checkpoints(workdir))
