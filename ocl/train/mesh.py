@@ -31,6 +31,9 @@ def peak_tflops(device_kind: str) -> float | None:
 def join_job(coordinator: str, bind_address: str, processes: int, rank: int, timeout: float) -> None:
     # ocl handles signals and dead peers itself, so JAX must neither take SIGTERM nor give up first.
     jax.config.update("jax_enable_preemption_service", False)
+    # Every rank must compile the very same program: JAX 0.12 never matches up the CPU collectives of two that differ,
+    # even if only in the Python call stacks noted in them, and rank 0 gets here by other calls than the rest.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.distributed.initialize(
         coordinator,
         processes,
