@@ -23,7 +23,7 @@ from jaxtyping import UInt8
 from ocl.config.recipes import load_settings
 from ocl.config.schedule import Schedule
 from ocl.config.settings import Settings
-from ocl.data.dataset import with_statistics
+from ocl.data.survey import with_statistics
 
 Result = dict[str, Any]
 WARM_UP_STEPS, ROUNDS = 4, 5
@@ -56,6 +56,7 @@ def time_ocl(settings: Settings, steps: int) -> Result:
     import jax
 
     from ocl.model.backbone import Backbone
+    from ocl.objectives.base import Batch
     from ocl.objectives.table import OBJECTIVES
     from ocl.train.mesh import Devices
     from ocl.train.step import TrainState, make_step
@@ -64,9 +65,10 @@ def time_ocl(settings: Settings, steps: int) -> Result:
     dtype = devices.choose_dtype(settings)
     attention = devices.choose_attention(settings.replace({"model.dtype": dtype}))
     objective = OBJECTIVES[settings.objective.name](settings, Backbone.of(settings, dtype, attention))
-    update = make_step(objective, devices, settings.train, Schedule.of(settings, 1000 * settings.train.batch_size))
+    update = make_step(objective, devices, Schedule.of(settings, 1000 * settings.train.batch_size))
     state = devices.replicate(TrainState.fresh(objective.initial_params()))
-    inputs = devices.shard(random_images(settings)), devices.replicate(np.uint32(0)), devices.shard(np.zeros(1, bool))
+    batch = Batch(devices.shard(random_images(settings)), devices.shard(np.zeros(settings.train.batch_size, np.int32)))
+    inputs = batch, devices.replicate(np.uint32(0)), devices.shard(np.zeros(1, bool))
 
     def step() -> Any:
         nonlocal state

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ocl.config.settings import Settings
-from ocl.model.patches import sincos_positions
+from ocl.model.positions import sincos_positions
 
 
 class PeerTrainer:
@@ -29,7 +29,7 @@ class PeerTrainer:
             num_classes=0,
             pos_embed="none",
         ).to(device)
-        self._table = torch.from_numpy(sincos_positions(size // model.patch_size, model.width)).to(device)
+        self._table = torch.from_numpy(sincos_positions(size // model.patch_size, model.width)[1:]).to(device)
         self._mean, self._std = (
             torch.tensor(values, device=device).repeat_interleave(model.patch_size**2)
             for values in (settings.data.mean, settings.data.std)

@@ -18,6 +18,14 @@ class InputError(OclError, ValueError):
     status = 2
 
 
+class DamagedError(InputError):
+    """One example cannot be used. The message is a clause that says why, such as "it is empty"."""
+
+
+class MissingError(DamagedError):
+    """Its file cannot be opened, though the rest of the source is in place."""
+
+
 class DivergedError(OclError):
     """The loss or the weights are no longer finite."""
 

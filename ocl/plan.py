@@ -6,11 +6,11 @@ from typing import Any
 from ocl.config.schedule import Schedule
 from ocl.config.settings import Settings
 from ocl.config.validate import check_devices
-from ocl.data.dataset import with_statistics
 from ocl.data.sources import locate
+from ocl.data.survey import with_statistics
 from ocl.errors import InputError
 from ocl.model.shape import ViTShape, padded_length, step_flops
-from ocl.preflight import Inputs, find_parent
+from ocl.preflight import Inputs
 from ocl.runs.console import log
 
 # The training splits of the shipped recipes' sources, so that they can be planned before the data is there.
@@ -38,6 +38,7 @@ def plan(settings: Settings, gpus: int | None) -> dict[str, Any]:
     }
     settings = settings.replace({"model.dtype": dtype, "model.attention": attention} | intervals)
     shape, batch = ViTShape.of(settings), settings.train.batch_size
+    settings = settings.replace({"model.norm_epsilon": shape.norm_epsilon, "model.positions": shape.positions})
     nominal, executed = step_flops(settings, attention)
     values = 2 * batch // count * shape.saved_activations(padded_length(settings.view_patches + 1, attention))
     return {
@@ -71,6 +72,5 @@ def _with_data(settings: Settings) -> tuple[Settings, Schedule]:
         examples = _PUBLISHED_SIZES[data.source]
         log.warning("%s is not prepared here, so this plan takes its published size: %d images.", data.source, examples)
         return with_statistics(settings, data.channels or 3), Schedule.of(settings, examples)
-    inputs = Inputs.open(settings)
-    find_parent(inputs, None)
+    inputs = Inputs.start(settings)
     return inputs.dataset.settings, inputs.schedule

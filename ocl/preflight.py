@@ -1,21 +1,30 @@
 """Everything that can be checked about a run before JAX is imported."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ocl.config.schedule import Schedule
-from ocl.config.settings import Settings
-from ocl.config.validate import continue_from, differences
+from ocl.config.settings import FINETUNE, NORM_EPSILON, Settings
+from ocl.config.validate import continue_from, differences, with_fitting_batch
 from ocl.data.dataset import Dataset, Probe
-from ocl.data.examples import Index, Source
+from ocl.data.examples import Index
+from ocl.data.pixels import PixelFormat
 from ocl.data.sources import locate, open_source
+from ocl.data.survey import check_fit
+from ocl.encoders.find import find_model
+from ocl.encoders.model import Model
 from ocl.errors import InputError, StoppedError
 from ocl.runs import cost, ledger
 from ocl.runs.console import log
+from ocl.runs.damaged import damaged_paths
 from ocl.runs.folder import Parent, Record, RunFolder, find_checkpoint, split_checkpoint_name
 from ocl.runs.stopping import OVER_BUDGET
 
-_SHAPE = ("model.width", "model.depth", "model.heads", "model.patch_size", "data.channels")
+_SHAPE = ("model.width", "model.depth", "model.heads", "model.patch_size", "data.channels", "data.pixels")
+_FOLLOWED = ("data.pixels", "data.channels", "data.mean", "data.std", "data.nodata", "model.norm_epsilon")
 
 
 @dataclass(frozen=True)
@@ -23,36 +32,100 @@ class Inputs:
     dataset: Dataset
     fingerprint: dict[str, Any]
     schedule: Schedule
-    eval_source: Source | None
-    probe: Probe | None  # None when nothing is monitored
+    parent: Parent | None
+    probe: Probe | None = None  # None when nothing is scored
+    eval_index: Index | None = None  # of a separate `eval.source`, if that has just been listed
 
     @classmethod
-    def open(
-        cls,
-        settings: Settings,
-        index: Index | None = None,
-        fingerprint: dict[str, Any] | None = None,
-        eval_index: Index | None = None,
-    ) -> "Inputs":
-        """Opens the data. With a `fingerprint`, it must be the data that gave it."""
+    def start(cls, settings: Settings, fork: str | None = None) -> "Inputs":
+        """The inputs of a new run, with every automatic choice made that needs no device."""
+        locate(settings.data.source)
+        if fork is not None:
+            find_checkpoint(fork)
+        name = settings.init if fork is None else fork
+        origin = None if name is None else find_model(name, settings.model.heads)
+        dataset = Dataset.open(_following(settings, origin, name))
+        wanted, settings = dataset.settings, with_fitting_batch(dataset.settings, len(dataset.train))
+        if settings != wanted:
+            log.info("With %d images to train on, the batch is %d.", len(dataset.train), settings.train.batch_size)
+        schedule = Schedule.of(settings, len(dataset.train))
+        parent = None
+        if origin:
+            parent = Parent("init" if fork is None else "fork", origin.name, origin.step, origin.cost)
+            if fork is not None:
+                _check_fork(fork, settings, schedule, dataset)
+        return cls(Dataset(settings, dataset.source), dataset.fingerprint(), schedule, parent)._with_probe(None)
+
+    @classmethod
+    def resume(cls, settings: Settings, run: RunFolder, record: Record, eval_index: Index | None = None) -> "Inputs":
+        """The inputs of a run that has begun, if the data is what it began with. Nothing is listed again."""
         locate(settings.data.source)
         try:
-            dataset = Dataset.open(settings, index)
-            if fingerprint:
-                dataset.check_unchanged(fingerprint)
+            dataset = Dataset.open(settings, run.read_index("data"), surveyed=True)
+            dataset.check_unchanged(record.data, damaged_paths(run))
         except InputError as error:
-            if fingerprint is None:
-                raise
             raise InputError(f"The data in {settings.data.source} is not what this run trains on. {error}") from error
-        schedule = Schedule.of(settings, len(dataset.train))
-        eval_name = dataset.separate_eval_source if schedule.monitor_every else None
-        eval_source = open_source(eval_name, eval_index) if eval_name else None
-        probe = dataset.probe(eval_source) if schedule.monitor_every else None
-        return cls(dataset, fingerprint or dataset.fingerprint(), schedule, eval_source, probe)
+        inputs = cls(dataset, record.data, Schedule.of(settings, len(dataset.train)), record.parent)
+        return inputs._with_probe(eval_index, run)
 
-    @classmethod
-    def of_run(cls, settings: Settings, run: RunFolder, record: Record | None) -> "Inputs":
-        return cls.open(settings, run.read_index("data"), record.data) if record else cls.open(settings)
+    def _with_probe(self, index: Index | None, run: RunFolder | None = None) -> "Inputs":
+        """Without an `index`, the run's own serves for as long as `eval.source` names the same folder."""
+        dataset, settings = self.dataset, self.dataset.settings
+        if not (self.schedule.monitor_every or settings.supervised):
+            return self
+        other = new_index = None
+        if name := dataset.separate_eval_source:
+            if settings.supervised:
+                raise InputError("eval.source is for pretraining. `ocl eval --protocol classifier` scores other data.")
+            place, saved = np.array(str(locate(name))), None if index or not run else run.read_index("eval")
+            index = saved if saved and saved.get("place") == place else index
+            other = open_source(name, index)
+            new_index = None if index else {**other.index, "place": place}
+        probe = dataset.probe(other)
+        if run is None or new_index:
+            check_fit(PixelFormat.of(settings.data), probe.queries)
+        return dataclasses.replace(
+            self, probe=None if settings.supervised and not probe.bank else probe, eval_index=new_index
+        )
+
+
+def _following(settings: Settings, origin: Model | None, name: str | None) -> Settings:
+    """What is left automatic follows the weights that the run starts from, which must fit the rest."""
+    ours, theirs = settings.flat(), origin.settings() if origin else {}
+    theirs = {"model.norm_epsilon": NORM_EPSILON, "model.positions": "sincos"} | theirs
+    chosen = {key: theirs.get(key) for key in (*_FOLLOWED, "model.positions") if ours[key] is None}
+    if ours["model.positions"] is None and settings.objective.name == FINETUNE:
+        chosen["model.positions"] = "learned"
+    ours |= chosen
+    if origin:
+        keys = [*_SHAPE, *["model.positions"] * (theirs["model.positions"] == "learned")]
+        if misfits := [
+            f"{key} is {theirs[key]} there and {ours[key]} here" for key in keys if theirs[key] != ours[key]
+        ]:
+            raise InputError(f"The weights of {name} do not fit this model: {'; '.join(misfits)}.")
+        if settings.supervised and settings.model.positions is None and origin.crop.size != settings.data.image_size:
+            chosen["model.positions"] = "learned"  # which holds the stretched table
+    return settings.replace(chosen)
+
+
+def _check_fork(name: str, settings: Settings, schedule: Schedule, dataset: Dataset) -> None:
+    """A fork takes the whole state, so all of it must keep its shape."""
+    run, record, step = find_checkpoint(name)
+    theirs, ours = record.settings.flat(), settings.flat()
+    keys = ["objective.name", "model.positions", *["data.image_size"] * (settings.model.positions == "learned")]
+    changed = [key for key in keys if theirs[key] != ours[key]]
+    if settings.supervised and record.data.get("classes") != list(dataset.source.classes):
+        changed.append("the classes")
+    if changed:
+        raise InputError(f"A fork cannot change {' or '.join(changed)}. Use init= to begin from the encoder alone.")
+    if step >= schedule.steps:
+        raise InputError(
+            f"A fork carries on from step {step}, but this run ends at step {schedule.steps}. "
+            "Make it longer, or use init= to begin a new schedule from these weights."
+        )
+    compared = settings.replace({"model.dtype": settings.model.dtype or record.settings.model.dtype})
+    changes = "; ".join(differences(record.settings, compared)) or "no setting differs"
+    log.info("Forking from step %d of %s: %s.", step, run, changes)
 
 
 def resumed_settings(settings: Settings, record: Record | None, fork: str | None) -> Settings:
@@ -61,7 +134,7 @@ def resumed_settings(settings: Settings, record: Record | None, fork: str | None
         return settings
     if fork is not None and not _may_be_fork_of(record.parent, fork):
         raise InputError(f"The workdir holds a run that was not forked from {fork}. A fork needs a new --workdir.")
-    return continue_from(record.settings, settings)
+    return continue_from(record.settings, with_fitting_batch(settings, record.schedule.examples))
 
 
 def _may_be_fork_of(parent: Parent | None, name: str) -> bool:
@@ -69,7 +142,7 @@ def _may_be_fork_of(parent: Parent | None, name: str) -> bool:
     path, step = split_checkpoint_name(name)
     if parent is None or parent.kind != "fork" or step not in (None, parent.step):
         return False
-    return RunFolder(path).checkpoints.manifest(parent.step).get("cost", parent.cost) == parent.cost
+    return RunFolder(path).checkpoints.manifest(parent.first_step).get("cost", parent.cost) == parent.cost
 
 
 def is_finished(run: RunFolder, record: Record | None) -> bool:
@@ -93,30 +166,8 @@ def check_before_queueing(settings: Settings, run: RunFolder, fork: str | None, 
     if is_finished(run, record):
         return False
     check_budget(settings, run)
-    if with_data:
-        inputs = Inputs.of_run(settings, run, record)
-        if record is None:
-            find_parent(inputs, fork)
+    if with_data and record:
+        Inputs.resume(settings, run, record)
+    elif with_data:
+        Inputs.start(settings, fork)
     return True
-
-
-def find_parent(inputs: Inputs, fork: str | None) -> Parent | None:
-    """The checkpoint that a new run starts from, if its weights fit."""
-    settings = inputs.dataset.settings
-    kind, name = ("fork", fork) if fork is not None else ("init", settings.init)
-    if name is None:
-        return None
-    run, record, step = find_checkpoint(name)
-    theirs, ours = record.settings.flat(), settings.flat()
-    if misfits := [f"{key} is {theirs[key]} there and {ours[key]} here" for key in _SHAPE if theirs[key] != ours[key]]:
-        raise InputError(f"The weights of {name} do not fit this model: {'; '.join(misfits)}.")
-    if kind == "fork":
-        if step >= inputs.schedule.steps:
-            raise InputError(
-                f"A fork carries on from step {step}, but this run ends at step {inputs.schedule.steps}. "
-                "Make it longer, or use init= to begin a new schedule from these weights."
-            )
-        compared = settings.replace({"model.dtype": settings.model.dtype or record.settings.model.dtype})
-        changes = "; ".join(differences(record.settings, compared)) or "no setting differs"
-        log.info("Forking from step %d of %s: %s.", step, run, changes)
-    return Parent(kind, str(run), step, run.checkpoints.manifest(step)["cost"])

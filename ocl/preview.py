@@ -3,12 +3,13 @@
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Int, Shaped, UInt8
 from PIL import Image, ImageDraw, ImageFont
 
 from ocl.config.settings import Settings
 from ocl.data.dataset import Dataset
 from ocl.data.loader import load_rows
+from ocl.data.pixels import PICTURE, PixelFormat
 from ocl.errors import InputError
 from ocl.objectives.views import example_keys, split_views
 
@@ -24,7 +25,9 @@ def preview(settings: Settings, out: Path, count: int) -> int:
     dataset = Dataset.open(settings)
     batch = min(settings.train.batch_size, len(dataset.train))
     settings, count = dataset.settings.replace({"train.batch_size": batch}), min(count, batch)
-    images = load_rows(dataset.train, settings, step=0, rows=range(count))
+    images = _viewable(
+        load_rows(dataset.train, settings, step=0, rows=range(count)).images, PixelFormat.of(settings.data)
+    )
     views = split_views(example_keys(settings.seed, 0, np.arange(count)), settings.patches, settings.view_patches)
 
     side = settings.data.image_size
@@ -48,6 +51,14 @@ def preview(settings: Settings, out: Path, count: int) -> int:
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
     return count
+
+
+def _viewable(images: Shaped[np.ndarray, "batch size size channels"], pixels: PixelFormat) -> np.ndarray:
+    """Bands in false colour: the first, the middle and the last, each stretched over five deviations."""
+    if pixels.kind == PICTURE:
+        return images
+    shown = np.linspace(0, pixels.channels - 1, 3).round().astype(int)
+    return (255 * (0.5 + (images - pixels.mean) / pixels.std / 5)[..., shown].clip(0, 1)).astype(np.uint8)
 
 
 def _only(

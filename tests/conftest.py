@@ -62,6 +62,7 @@ def start():
     yield begin
     for process in started:
         process.end()
+        print(process.output[-5000:])  # pytest shows it if the test failed
 
 
 @pytest.fixture(scope="session")

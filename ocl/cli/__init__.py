@@ -6,7 +6,7 @@ import traceback
 import typer
 
 from ocl import __version__
-from ocl.cli import costs, jobs, training
+from ocl.cli import costs, encoders, jobs, scoring, training
 from ocl.cli.arguments import TAKES_SETTINGS
 from ocl.errors import UnexpectedError, explain
 
@@ -26,6 +26,10 @@ app.command(context_settings=TAKES_SETTINGS)(jobs.submit)
 app.command()(jobs.status)
 app.command()(jobs.cancel)
 app.command()(costs.ledger)
+app.command()(encoders.embed)
+app.command("eval", context_settings=TAKES_SETTINGS)(scoring.evaluate)
+app.command(context_settings=TAKES_SETTINGS)(scoring.finetune)
+app.command()(encoders.export)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,6 +1,6 @@
 """Arguments that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -19,3 +19,12 @@ Fork = Annotated[
     str | None, typer.Option(metavar="DIR@STEP", help="Start from another run's checkpoint, with its full state.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+EncoderName = Annotated[
+    str, typer.Argument(metavar="ENCODER", help="A run folder, DIR@STEP, an export, a .pth file or hf:OWNER/NAME.")
+]
+Data = Annotated[str, typer.Option(metavar="SOURCE", help="`digits`, an image folder, a TFDS folder or tfds:NAME.")]
+Pool = Annotated[Literal["cls", "mean"], typer.Option(help="The features: CLS, or the mean of the patches.")]
+ImageSize = Annotated[
+    int | None, typer.Option(min=2, max=4096, metavar="N", help="Another input size. The positions are stretched.")
+]
+Dtype = Annotated[Literal["float32", "bfloat16"], typer.Option(help="bfloat16 is faster on a GPU, and less exact.")]

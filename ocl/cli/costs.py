@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from ocl.cli.arguments import Json
-from ocl.cli.output import cost_in_words, hours, print_json, print_table
+from ocl.cli.output import print_json, print_table
 from ocl.errors import InputError
+from ocl.runs.console import cost_in_words, duration, hours
 
 _COLUMNS = (
     "attempts", "wall_hours", "device_hours", "gpu_hours", "queue_hours", "lost_hours", "goodput",
@@ -54,7 +55,6 @@ def _print_csv(accounts: list[dict[str, Any]]) -> None:
 
 def _print_totals(total: dict[str, Any]) -> None:
     from ocl.runs.clock import PHASES
-    from ocl.runs.console import duration
 
     peaks = ", ".join(f"{peak:g} TFLOP/s per {kind}" for kind, peak in total["peak_tflops"].items())
     used = total["utilisation"]
@@ -74,13 +74,13 @@ def _print_totals(total: dict[str, Any]) -> None:
         ("Utilisation", "no peak is known (set log.peak_tflops)" if used is None else f"{used:.1%} of {peaks}"),
     ]
     if parent := total.get("parent"):
-        origin = f"{parent['kind']} from {parent['path']}@{parent['step']}"
-        rows.append(("Inherited", f"{cost_in_words(parent['cost'])} ({origin}; not counted above)"))
+        origin = f"{parent['kind']} from {parent['path']}" + (f" at step {parent['step']}" if parent["cost"] else "")
+        inherited = cost_in_words(parent["cost"]) if parent["cost"] else "unknown"
+        rows.append(("Inherited", f"{inherited} ({origin}; not counted above)"))
     print_table(rows)
 
 
 def _print_attempts(attempts: list[dict[str, Any]]) -> None:
-    from ocl.runs.console import duration
 
     rows = [
         (

@@ -7,6 +7,10 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ocl.runs.console import cost_in_words, counted
+
+_SKIPPED_SHOWN = 20
+
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
@@ -18,15 +22,6 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def hours(value: float) -> str:
-    return f"{value:,.1f}" if value >= 100 else f"{value:.3g}" if value >= 0.001 else f"{value:.4f}"
-
-
-def cost_in_words(cost: dict[str, Any]) -> str:
-    names = {"wall_hours": "wall-clock hours", "device_hours": "device-hours", "gpu_hours": "GPU-hours"}
-    return ", ".join(f"{hours(cost[key])} {name}" for key, name in names.items() if cost[key] or key != "gpu_hours")
 
 
 @contextlib.contextmanager
@@ -45,10 +40,34 @@ def standard_output_kept_clear() -> Iterator[None]:
 
 def print_result(result: dict[str, Any]) -> None:
     rows = [("Finished", f"step {result['step']}, in {result['workdir']}")]
-    if result["knn_top1"] is not None:
+    if result.get("top1") is not None:
+        rows.append(("Accuracy", score_in_words(result)))
+    if result.get("knn_top1") is not None:
         before = "" if result["initial_knn_top1"] is None else f"{result['initial_knn_top1']:.1f}% before, "
         rows.append(("kNN", f"{before}{result['knn_top1']:.1f}% after (top-1 on the {result['knn_split']} split)"))
     rows.append(("Cost", f"{cost_in_words(result)}, on {' and '.join(result['device_kinds'])}"))
     if result["inherited"]:
         rows.append(("Inherited", cost_in_words(result["inherited"])))
+    if result["damaged_files"]:
+        rows.append(("Damaged", f"{counted(result['damaged_files'], 'file')}, named in damaged.jsonl"))
     print_table(rows)
+
+
+def score_in_words(score: dict[str, Any]) -> str:
+    figure = f"{score['miou']:.1f}% mean IoU" if "miou" in score else f"{score['top1']:.1f}% top-1"
+    low, high = score["interval"]
+    return (
+        f"{figure} (95% interval {low:.1f} to {high:.1f}) on {counted(score['examples'], 'image')} of {score['split']}"
+    )
+
+
+def print_skipped(skipped: list[dict[str, str]]) -> None:
+    if skipped:
+        more = f" (the first {_SKIPPED_SHOWN}; --json lists all)" if len(skipped) > _SKIPPED_SHOWN else ""
+        print(f"Left out {counted(len(skipped), 'file')}{more}:")
+        print_table(("", printable(file["path"]), file["reason"]) for file in skipped[:_SKIPPED_SHOWN])
+
+
+def printable(name: str) -> str:
+    """A file's name may hold control characters, or bytes that are not text."""
+    return name if name.isprintable() else ascii(name)

@@ -1,26 +1,37 @@
 """`ocl pretrain`, `plan`, `preview` and `recipes`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ocl.cli.arguments import Fork, Json, Overrides, Recipe, Workdir
 from ocl.cli.output import print_json, print_result, print_table, standard_output_kept_clear
 
+if TYPE_CHECKING:
+    from ocl.config.settings import Settings
+    from ocl.runs.folder import RunFolder
+
 
 def pretrain(
     recipe: Recipe, workdir: Workdir, overrides: Overrides = None, fork: Fork = None, json: Json = False
 ) -> None:
     """Train an encoder. The same command resumes it."""
-    from ocl.api import run_attempt
-    from ocl.cluster.member import Member
     from ocl.config.recipes import load_settings
-    from ocl.runs.clock import Clock, process_age
     from ocl.runs.folder import RunFolder
 
     with standard_output_kept_clear():
-        result = run_attempt(load_settings(recipe, overrides or []), RunFolder(workdir), fork, Clock(process_age()))
+        settings = load_settings(recipe, overrides or [])
+    train_here(settings, RunFolder(workdir), fork, json)
+
+
+def train_here(settings: "Settings", run: "RunFolder", fork: str | None, json: bool) -> None:
+    from ocl.api import run_attempt
+    from ocl.cluster.member import Member
+    from ocl.runs.clock import Clock, process_age
+
+    with standard_output_kept_clear():
+        result = run_attempt(settings, run, fork, Clock(process_age()))
     if Member.from_environment().leads:
         print_json(result) if json else print_result(result)
 
@@ -41,7 +52,8 @@ def plan(
         result = make_plan(load_settings(recipe, overrides or []), gpus)
     if json:
         return print_json(result)
-    print_table((key, "unset" if value is None else value) for key, value in flatten(result["settings"]).items())
+    values = flatten({group: values for group, values in result["settings"].items() if group != "finetune"})
+    print_table((key, "unset" if value is None else value) for key, value in values.items())
     print()
     lines = {
         "Data": "{examples:,} images, {steps_per_epoch:,} steps an epoch",
@@ -80,8 +92,8 @@ def preview(
 
 
 def recipes(json: Json = False) -> None:
-    """List the shipped recipes."""
+    """List the shipped recipes: those for pretraining, then those that train a classifier."""
     from ocl.config.recipes import shipped_recipes, summary
 
-    summaries = {name: summary(path) for name, path in shipped_recipes().items()}
+    summaries = {name: summary(path) for name, path in (shipped_recipes() | shipped_recipes("transfer")).items()}
     print_json(summaries) if json else print_table(summaries.items())

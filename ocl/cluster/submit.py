@@ -30,13 +30,13 @@ _ASK_SECONDS = 5.0  # between questions to a scheduler
 
 class Submission:
     def __init__(
-        self, recipe: str, arguments: Sequence[str], settings: Settings, run: RunFolder, placement: Placement
+        self, recipe: str | None, arguments: Sequence[str], settings: Settings, run: RunFolder, placement: Placement
     ) -> None:
         """`arguments` are the rest of `ocl pretrain`'s, and `settings` what they and the recipe come to."""
         kind = backend_named(placement.on)
         placement = kind.complete(placement)
         self._files = {}
-        if recipe not in shipped_recipes():
+        if recipe is None or recipe not in shipped_recipes():
             # The user's file may be edited for the next job while this one is still in the queue.
             values = pprint.pformat(dataclasses.asdict(settings), sort_dicts=False)
             self._files["recipe.py"] = (

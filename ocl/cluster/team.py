@@ -59,6 +59,7 @@ class Team:
         self.name = f"rank {member.rank} ({socket.gethostname()})"
         self.links: dict[int, Link] = {}
         self.assembled = threading.Event()
+        self.on_note: Callable[..., None] = lambda *parts: None  # called on rank 0, with what a rank sent as `note`
         self._on_failure = on_failure
         self._failed = threading.Lock()
         self._verdict: dict[str, Any] | None = None
@@ -181,6 +182,8 @@ class Team:
                 link.values.put(message["value"])
             elif "beat" in message:
                 link.beat = message["beat"]
+            elif "note" in message:
+                self.on_note(*message["note"])
             elif "failure" in message:
                 if not self.member.leads:
                     link.is_over.set()

@@ -18,6 +18,7 @@ from ocl.runs.stopping import StopRequest
 
 _ROUND_SECONDS = 0.5
 _SLOW_PHASE_SECONDS = 1800.0
+_FIRST_STEP_SECONDS = 120.0
 _JOIN_AFTER_STOP_SECONDS = 15.0
 _LEAVE_SECONDS = 20.0
 
@@ -88,6 +89,7 @@ class Watchdog:
         while not self._over.wait(_ROUND_SECONDS):
             clock = self._clock
             beat = {"phase": clock.phase, "step": clock.step, "on_peers": clock.on_peers}
+            beat["under_way"] = clock.under_way
             beat["idle"] = self._idle.after_round(clock.ticks)
             self.team.send(beat=beat)
             if problem := self._absent() or self._silent() or self._stalled(beat):
@@ -124,6 +126,8 @@ class Watchdog:
         limit = self._limits.stall_seconds
         if any(beat["phase"] in SLOW_PHASES for beat in beats.values()):
             limit = max(limit, _SLOW_PHASE_SECONDS, self._limits.join_seconds)
+        elif not all(beat["under_way"] for beat in beats.values()):
+            limit = max(limit, _FIRST_STEP_SECONDS)
         if min(beat["idle"] for beat in beats.values()) <= limit:
             return None
         # The others wait for the stuck rank in a step, or in a collective outside one.

@@ -16,8 +16,9 @@ from ocl.config.values import checked, parse_overrides
 from ocl.errors import InputError, suggestion
 
 
-def shipped_recipes() -> dict[str, Path]:
-    folder = Path(str(resources.files("ocl.configs")))
+def shipped_recipes(kind: str = "") -> dict[str, Path]:
+    """Those for pretraining, or those in a folder of their own, such as `transfer`."""
+    folder = Path(str(resources.files("ocl.configs"))) / kind
     return {path.stem: path for path in sorted(folder.glob("[a-z]*.py"))}
 
 
@@ -40,6 +41,11 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] | Mappi
         changes = {key: checked(key, value) for key, value in flatten(overrides).items()}
     else:
         changes = parse_overrides([overrides] if isinstance(overrides, str) else overrides)
+    return configure(find_recipe(recipe, shipped_recipes()), changes, {})
+
+
+def configure(recipe: Path, changes: dict[str, Any], base: Mapping[str, Any]) -> ConfigDict:
+    """The recipe with checked `changes` over it, and with `base` for what it leaves out."""
     if changes.get("train.epochs") is not None:
         if changes.get("train.steps") is not None:
             raise InputError("train.epochs and train.steps both set the length of the run: give one of them.")
@@ -50,7 +56,7 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] | Mappi
     with own.ignore_type():
         own.update(nest(changes))
     config = defaults()
-    config.update(nest({key: checked(key, value) for key, value in _given(own).items()}))
+    config.update(nest({key: checked(key, value) for key, value in {**base, **_given(own)}.items()}))
     return config
 
 
@@ -63,16 +69,19 @@ def _given(config: ConfigDict) -> dict[str, Any]:
     return {key: value for key, value in flatten(config.to_dict()).items() if (key, value) != ("data.source", "")}
 
 
-def _run(recipe: str | os.PathLike[str]) -> ConfigDict:
-    shipped = shipped_recipes()
+def find_recipe(recipe: str | os.PathLike[str], shipped: Mapping[str, Path]) -> Path:
     path = shipped.get(str(recipe), Path(recipe).expanduser())
     if not path.is_file():
         raise InputError(
             f"{recipe} is neither a shipped recipe ({', '.join(shipped)}) nor a Python file."
             + suggestion(str(recipe), shipped)
         )
+    return path
+
+
+def _run(recipe: Path) -> ConfigDict:
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
+        get_config = runpy.run_path(str(recipe)).get("get_config")
         config = get_config() if get_config else None
     except Exception as error:
         cause = " ".join(str(error).split())

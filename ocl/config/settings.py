@@ -25,7 +25,12 @@ POSITIVE = Range(lambda value: value > 0, "above 0")
 NOT_NEGATIVE = Range(lambda value: value >= 0, "0 or more")
 SHARE = Range(lambda value: 0 <= value < 1, "a share: at least 0 and below 1")
 NONZERO_SHARE = Range(lambda value: 0 < value <= 1, "a share: above 0 and at most 1")
+CHANCE = Range(lambda value: 0 <= value <= 1, "from 0 to 1")
 MAX_STEPS = 2**31 - 1  # the step counter is an int32
+MAX_BANDS = 1024
+NORM_EPSILON = 1e-6
+RETRY_SECONDS = 30.0
+FINETUNE, LINEAR = SUPERVISED = ("finetune", "linear")  # the objectives that learn from labels
 
 
 def fixed(default: Any, allowed: Range = ANY) -> Any:
@@ -49,19 +54,20 @@ class DataSettings:
     source: str = free("", Range(bool, "`digits`, an image folder, a TFDS folder or tfds:NAME"))
     split: str | None = automatic()
     holdout: float = fixed(0.0, SHARE)
+    labels_per_class: int | None = fixed(None, POSITIVE)
     image_size: int = fixed(224, between(2, 4096))
-    channels: int | None = automatic(Range(lambda value: value in (1, 3), "1 or 3"))
-    mean: tuple[float, ...] | None = automatic(
-        Range(lambda values: all(0 <= value <= 1 for value in values), "from 0 to 1 for each channel")
-    )
-    std: tuple[float, ...] | None = automatic(
-        Range(lambda values: all(0 < value <= 1 for value in values), "above 0 and at most 1 for each channel")
-    )
+    pixels: str | None = automatic(one_of("picture", "bands"))
+    channels: int | None = automatic(between(1, MAX_BANDS))
+    mean: tuple[float, ...] | None = automatic()
+    std: tuple[float, ...] | None = automatic(Range(lambda values: min(values) > 0, "above 0 for each channel"))
+    nodata: float | None = automatic()
     crop: bool = fixed(True)
     crop_min_area: float = fixed(0.2, NONZERO_SHARE)
     flip: bool = fixed(True)
     eval_crop_fraction: float = fixed(0.875, Range(lambda value: 0.1 <= value <= 1, "from 0.1 to 1"))
     workers: int | None = free(None, between(0, 1024))
+    max_damaged: float = free(0.05, CHANCE)
+    retry_seconds: float = free(RETRY_SECONDS, NOT_NEGATIVE)
 
 
 @dataclass(frozen=True)
@@ -70,14 +76,15 @@ class ModelSettings:
     depth: int = fixed(12, between(1, 1024))
     heads: int = fixed(12, between(1, 1024))
     patch_size: int = fixed(16, between(1, 1024))
-    norm_epsilon: float = fixed(1e-6, POSITIVE)
+    norm_epsilon: float | None = automatic(POSITIVE)
+    positions: str | None = automatic(one_of("sincos", "learned"))
     dtype: str | None = automatic(one_of("bfloat16", "float32"))
     attention: str | None = free(None, one_of("cudnn", "xla"))
 
 
 @dataclass(frozen=True)
 class ObjectiveSettings:
-    name: str = fixed("ocl", one_of("ocl"))
+    name: str = fixed("ocl", one_of("ocl", *SUPERVISED))
     mask_ratio: float = fixed(0.3, SHARE)
     kappa: float = fixed(1 / 64, NOT_NEGATIVE)
     temperature: float = fixed(0.07, POSITIVE)
@@ -85,8 +92,21 @@ class ObjectiveSettings:
 
 
 @dataclass(frozen=True)
+class FinetuneSettings:
+    pool: str = fixed("mean", one_of("cls", "mean"))
+    layer_decay: float = fixed(0.65, NONZERO_SHARE)
+    drop_path: float = fixed(0.1, SHARE)
+    rand_augment: float = fixed(9.0, between(0, 10))
+    mixup: float = fixed(0.8, NOT_NEGATIVE)
+    cutmix: float = fixed(1.0, NOT_NEGATIVE)
+    erase: float = fixed(0.25, CHANCE)
+    smoothing: float = fixed(0.1, SHARE)
+
+
+@dataclass(frozen=True)
 class TrainSettings:
     batch_size: int = fixed(2048, between(2, 2**24))
+    shrink_batch: bool = fixed(False)
     epochs: int | None = fixed(800, between(1, MAX_STEPS))
     steps: int | None = fixed(None, between(1, MAX_STEPS))
     base_learning_rate: float = fixed(1.5e-4, POSITIVE)
@@ -142,12 +162,17 @@ class Settings:
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
+    finetune: FinetuneSettings = FinetuneSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
     monitor: MonitorSettings = MonitorSettings()
     watchdog: WatchdogSettings = WatchdogSettings()
+
+    @property
+    def supervised(self) -> bool:
+        return self.objective.name in SUPERVISED
 
     @property
     def patches(self) -> int:

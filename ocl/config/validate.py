@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ocl.config.settings import SPECS, Settings, flatten
+from ocl.config.settings import LINEAR, SPECS, Settings, flatten
 from ocl.config.values import checked
 from ocl.errors import InputError
 
@@ -31,12 +31,18 @@ def _check_fit(settings: Settings) -> None:
         raise InputError(f"model.width ({model.width}) must be a multiple of 4, for the sin-cos positions.")
     if size % model.patch_size:
         raise InputError(f"model.patch_size ({model.patch_size}) must divide data.image_size ({size}).")
+    if settings.objective.name == LINEAR and settings.finetune.pool != "cls":
+        raise InputError("The full linear protocol reads CLS, so finetune.pool must be cls.")
+    if settings.supervised:
+        return
     if settings.view_patches < 1:
         raise InputError(
             f"objective.mask_ratio={settings.objective.mask_ratio} leaves a view empty: at least 2 patches must "
             f"stay visible, and data.image_size={size} with model.patch_size={model.patch_size} gives "
             f"{settings.patches} in all."
         )
+    if settings.train.shrink_batch:
+        raise InputError("train.shrink_batch is for fine-tuning and probes. In pretraining it would drop negatives.")
     if batch % settings.contrast_size:
         raise InputError(f"objective.contrast_size ({settings.contrast_size}) must divide train.batch_size ({batch}).")
 
@@ -48,6 +54,13 @@ def check_devices(settings: Settings, devices: int) -> None:
             f"train.batch_size ({batch}) must be a multiple of the number of devices ({devices}). "
             f"The next one is {batch + -batch % devices}."
         )
+
+
+def with_fitting_batch(settings: Settings, examples: int) -> Settings:
+    """With `train.shrink_batch`, a batch that is larger than the data becomes the largest power of two that fits."""
+    if not settings.train.shrink_batch or settings.train.batch_size <= examples or examples < 2:
+        return settings
+    return settings.replace({"train.batch_size": 1 << examples.bit_length() - 1})
 
 
 def continue_from(saved: Settings, wanted: Settings) -> Settings:

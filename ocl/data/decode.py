@@ -1,15 +1,16 @@
-"""From a file's bytes to an upright 8-bit picture."""
+"""From a file's bytes to an upright picture. Its contents say what kind of file it is, and its name does not."""
 
 import io
+import warnings
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from ocl.data.examples import Example, Examples
-from ocl.errors import InputError
+from ocl.data import rasters
+from ocl.data.pixels import Picture, Raster
+from ocl.errors import DamagedError
 
-MAX_PIXELS = 150_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -20,51 +21,82 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
+# Pillow warns from 89 megapixels on, which is below ocl's own limit, and about metadata that ocl does not use.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 
-def read_image(examples: Examples, position: int, channels: int | None) -> tuple[Image.Image, int]:
-    """An example's picture and label. With no `channels`, the picture is grey only if its file is."""
-    example = examples[position]
+
+def decode(contents: bytes | np.ndarray) -> Picture:
+    """An `L` or `RGB` image if the file is an ordinary 8-bit one, and else an array of its own values."""
     try:
-        image = decode(example)
+        picture = _decode(contents)
     except UnidentifiedImageError:
-        raise InputError(f"Cannot decode {examples.name(position)}: it is not an image.") from None
-    except Exception as error:  # Pillow's decoders raise many kinds of error on damaged files
-        raise InputError(f"Cannot decode {examples.name(position)}: {error}.") from error
-    return with_channels(image, channels) if channels else image, example.label
+        raise DamagedError("it is not an image" if len(contents) else "it is empty") from None
+    except Image.DecompressionBombError:
+        raise DamagedError(f"its pixels are over the limit of {rasters.MAX_PIXELS:,}") from None
+    except (DamagedError, MemoryError, ImportError):
+        raise
+    except Exception as error:  # decoders raise many kinds of error on damaged files
+        raise DamagedError(" ".join(str(error).split()).rstrip(".") or type(error).__name__) from error
+    return from_array(picture) if isinstance(picture, np.ndarray) else picture
 
 
-def decode(example: Example) -> Image.Image:
-    if isinstance(example.image, np.ndarray):
-        return Image.fromarray(example.image)
-    image = Image.open(io.BytesIO(example.image), formats=_FORMATS)
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"its {image.width} x {image.height} pixels are over the limit of {MAX_PIXELS:,}")
+def from_array(array: np.ndarray) -> Picture:
+    """For [height, width] or [height, width, bands]."""
+    raster = rasters.bands_last(array, band_axis=2)
+    if raster.dtype == np.uint8 and raster.shape[2] in (1, 3):
+        return Image.fromarray(raster[..., 0] if raster.shape[2] == 1 else raster)
+    return raster
+
+
+def _decode(contents: bytes | np.ndarray) -> Picture:
+    if isinstance(contents, np.ndarray):
+        return contents
+    if contents.startswith(rasters.NPY):
+        return rasters.read_npy(contents)
+    if contents.startswith(rasters.TIFF) and (found := rasters.read_tiff(contents)):
+        return _turned(*found)
+    image = open_image(contents)
+    if rasters.is_deep_png(contents):  # Pillow keeps only the upper byte of its colours
+        return _turned(rasters.read_png(contents), _orientation(image))
     image.load()
-    return to_eight_bits(image)
+    return from_pillow(image)
 
 
-def to_eight_bits(image: Image.Image) -> Image.Image:
-    """An `L` or `RGB` picture, turned as its EXIF says, with any transparency on white."""
-    image = _upright(image)
+def open_image(contents: bytes) -> Image.Image:
+    """Reads the header alone."""
+    image = Image.open(io.BytesIO(contents), formats=_FORMATS)
+    rasters.check_size(image.width, image.height, 1)
+    return image
+
+
+def from_pillow(image: Image.Image) -> Picture:
+    """The image turned as its EXIF says, with any transparency on white."""
+    image = upright(image)
     if image.mode == "F":
-        raise ValueError("it has floating-point pixels, whose range is unknown")
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values to white
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    grey = image.mode in ("1", "L", "LA")
+        return np.asarray(image)[..., None]
+    if image.mode.startswith("I"):
+        return np.asarray(image).clip(0, 65535).astype(np.uint16)[..., None]
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return with_channels(image, 1 if grey else 3)
+    return image if image.mode == mode else image.convert(mode)
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
+    turn = _TURNS.get(_orientation(image))
+    return image if turn is None else image.transpose(turn)
+
+
+def _orientation(image: Image.Image) -> int:
     """Reads one tag and no other: `ImageOps.exif_transpose` rewrites them all, and fails on any that is malformed."""
     try:
-        turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+        return int(image.getexif()[ExifTags.Base.Orientation])
     except Exception:  # no orientation, or metadata too broken to hold one
-        return image
-    return image.transpose(turn)
+        return 1
 
 
-def with_channels(image: Image.Image, channels: int) -> Image.Image:
-    mode = "L" if channels == 1 else "RGB"
-    return image if image.mode == mode else image.convert(mode)
+def _turned(raster: Raster, orientation: int) -> Raster:
+    if orientation in (5, 6, 7, 8):
+        raster = raster.swapaxes(0, 1)
+    return raster[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]

@@ -15,6 +15,7 @@ _WHITE = 16
 
 @dataclass(frozen=True)
 class Digits:
+    split: str
     images: UInt8[np.ndarray, "examples 8 8"]
     targets: Int[np.ndarray, " examples"]
 
@@ -22,10 +23,16 @@ class Digits:
         return len(self.images)
 
     def __getitem__(self, position: int) -> Example:
-        return Example(self.images[position], int(self.targets[position]))
+        return Example(self.images[position], self.label(position))
+
+    def path(self, position: int) -> str:
+        return f"{self.split}/{position}"
 
     def name(self, position: int) -> str:
-        return f"digit {position}"
+        return f"digits/{self.path(position)}"
+
+    def label(self, position: int) -> int:
+        return int(self.targets[position])
 
     def labels(self) -> Int[np.ndarray, " examples"]:
         return self.targets
@@ -39,4 +46,5 @@ def open_digits() -> Source:
     images = np.rint(table[:, :-1] * 255 / _WHITE).astype(np.uint8).reshape(-1, 8, 8)
     targets = table[:, -1].astype(np.int64)
     parts = {"train": slice(TRAIN_IMAGES), "test": slice(TRAIN_IMAGES, None)}
-    return Source({name: Digits(images[part], targets[part]) for name, part in parts.items()}, list("0123456789"))
+    splits = {name: Digits(name, images[part], targets[part]) for name, part in parts.items()}
+    return Source(splits, list("0123456789"))

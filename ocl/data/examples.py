@@ -14,7 +14,7 @@ Index = Mapping[str, np.ndarray]
 
 
 class Example(NamedTuple):
-    image: bytes | np.ndarray  # a file's contents, or uint8 pixels
+    image: bytes | np.ndarray  # a file's contents, or its pixels as [height, width] or [height, width, bands]
     label: int
 
 
@@ -23,10 +23,16 @@ class Examples(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, position: int, /) -> Example: ...
+    def __getitem__(self, position: int, /) -> Example:
+        """Raises `DamagedError` if this one example is at fault, and `OSError` if trying again may help."""
+
+    def path(self, position: int, /) -> str:
+        """What the example is called within its source, wherever that is."""
 
     def name(self, position: int, /) -> str:
         """Where the example lives, for messages."""
+
+    def label(self, position: int, /) -> int: ...
 
     def labels(self) -> Int[np.ndarray, " examples"]: ...
 
@@ -37,6 +43,7 @@ class Source:
     classes: Sequence[str]
     # What was slow to find out. Opening the source with it again gives the same examples without a search.
     index: Index = field(default_factory=dict)
+    labels_are_listed: bool = True  # or else `labels()` has to read every example
 
 
 @dataclass(frozen=True)
@@ -50,8 +57,14 @@ class Subset:
     def __getitem__(self, position: int) -> Example:
         return self.parent[int(self.positions[position])]
 
+    def path(self, position: int) -> str:
+        return self.parent.path(int(self.positions[position]))
+
     def name(self, position: int) -> str:
         return self.parent.name(int(self.positions[position]))
+
+    def label(self, position: int) -> int:
+        return self.parent.label(int(self.positions[position]))
 
     def labels(self) -> Int[np.ndarray, " examples"]:
         return self.parent.labels()[self.positions]

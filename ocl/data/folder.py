@@ -1,8 +1,9 @@
 """Folders of images: flat, by class, or with splits above the classes."""
 
-import itertools
+import contextlib
+import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,99 +11,125 @@ import numpy as np
 from jaxtyping import Int
 
 from ocl.data.examples import UNLABELLED, WHOLE, Example, Index, Source
-from ocl.errors import InputError
+from ocl.data.walk import IMAGES, SUFFIXES, Parts, canonical, image_folders
+from ocl.errors import DamagedError, InputError, MissingError
 
-SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 TRAIN_NAMES = ("train", "training")
 HELD_OUT_NAMES = ("val", "validation", "valid", "test", "testing")
-_CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
+MAX_FILE_BYTES = 4 * 2**30
+_ONE_FILE_ERRORS = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.EPERM}
 
 
 @dataclass(frozen=True)
 class Files:
-    """The names are one block of bytes, so that millions of them cost a worker little."""
+    """Each folder's name is kept once, and the files' as one block of bytes, so that millions cost a worker little."""
 
     root: Path
+    folders: Sequence[str]
+    folder_ends: Int[np.ndarray, " folders"]  # in examples
+    folder_labels: Int[np.ndarray, " folders"]
     names: bytes
-    bounds: Int[np.ndarray, "examples 2"]
-    targets: Int[np.ndarray, " examples"]
+    name_bounds: Int[np.ndarray, " examples+1"]
 
     def __len__(self) -> int:
-        return len(self.bounds)
+        return len(self.name_bounds) - 1
 
     def __getitem__(self, position: int) -> Example:
-        path = Path(self.name(position))
         try:
-            return Example(path.read_bytes(), int(self.targets[position]))
-        except (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError) as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+            with Path(self.name(position)).open("rb") as file:
+                if (size := os.fstat(file.fileno()).st_size) > MAX_FILE_BYTES:
+                    raise DamagedError(f"its {size:,} bytes are over the limit of {MAX_FILE_BYTES:,}")
+                return Example(file.read(), self.label(position))
+        except OSError as error:
+            if error.errno in _ONE_FILE_ERRORS and self._is_mounted():
+                raise MissingError(f"it cannot be opened ({error.strerror})") from error
+            raise
+
+    def path(self, position: int) -> str:
+        start, end = self.name_bounds[position : position + 2]
+        return self.folders[self._folder(position)] + os.fsdecode(self.names[start:end])
 
     def name(self, position: int) -> str:
-        start, end = self.bounds[position]
-        return str(self.root / os.fsdecode(self.names[start:end]))
+        return f"{self.root}/{self.path(position)}"
+
+    def label(self, position: int) -> int:
+        return int(self.folder_labels[self._folder(position)])
 
     def labels(self) -> Int[np.ndarray, " examples"]:
-        return self.targets
+        return np.repeat(self.folder_labels, np.diff(self.folder_ends, prepend=0))
+
+    def _folder(self, position: int) -> int:
+        return int(self.folder_ends.searchsorted(position, side="right"))
+
+    def _is_mounted(self) -> bool:
+        """When a mount drops, or a folder is moved, all of its files are missing, and none is damaged."""
+        with contextlib.suppress(OSError), os.scandir(self.root / os.path.commonpath(self.folders)) as scan:
+            return any(scan)
+        return False
 
 
 def open_folder(root: Path, index: Index | None) -> Source:
     index = index or _list(root)
-    names, ends = index["names"].tobytes(), index["ends"]
-    bounds = np.stack([np.concatenate([[0], ends[:-1]]), ends], axis=1)
-    members = {str(name): index["split"] == number for number, name in enumerate(index["splits"])}
-    splits = {name: Files(root, names, bounds[rows], index["label"][rows]) for name, rows in members.items()}
-    return Source(splits, index["classes"].tolist(), index)
+    splits = {}
+    for number, name in enumerate(index["splits"].tolist()):
+        own = index["split"] == number
+        names = index[f"names.{number}"]
+        bounds = np.concatenate([[0], np.flatnonzero(names == 0) - np.arange(index["count"][own].sum())])
+        folders = [folder for folder, kept in zip(_unpacked(index["folders"]), own, strict=True) if kept]
+        ends, block = np.cumsum(index["count"][own]), names.tobytes().replace(b"\0", b"")
+        splits[name] = Files(root, folders, ends, index["label"][own], block, bounds)
+    return Source(splits, _unpacked(index["classes"]), index)
 
 
 def _list(root: Path) -> Index:
-    try:
-        folders = [(parts, files) for parts, files in _walk(root, (), frozenset()) if files]
-    except OSError as error:
-        raise InputError(f"Cannot list {error.filename}: {error.strerror}.") from error
-    if not folders and (info := next(root.glob("*/*/dataset_info.json"), None)):
-        raise InputError(f"The source {root} holds TFDS sets. Name one of them, such as {info.parents[1]}.")
+    folders = image_folders(root)
     if not folders:
-        raise InputError(f"The source {root} is empty: it has no file that ends in {', '.join(SUFFIXES)}.")
-    class_level = int(_has_splits(root, [parts for parts, _ in folders]))
-    split_of = [parts[0].lower() if class_level else WHOLE for parts, _ in folders]
-    class_of = [parts[class_level] if len(parts) > class_level else "" for parts, _ in folders]
+        raise InputError(_why_empty(root))
+    class_level = int(_has_splits(root, list(folders)))
+    split_of = [parts[0].lower() if class_level else WHOLE for parts in folders]
+    class_of = [canonical(parts[class_level]) if len(parts) > class_level else "" for parts in folders]
     class_of = _without_false_classes(split_of, class_of)
     splits, classes = sorted(set(split_of)), sorted(set(class_of) - {""})
     numbers = {"": UNLABELLED} | {name: number for number, name in enumerate(classes)}
-    counts = [len(files) for _, files in folders]
-    names = [os.fsencode("/".join((*parts, file))) for parts, files in folders for file in files]
-    return {
-        "names": np.frombuffer(b"".join(names), np.uint8),
-        "ends": np.fromiter(itertools.accumulate(map(len, names)), np.int64),
-        "split": np.repeat(np.array([splits.index(name) for name in split_of], np.int32), counts),
-        "label": np.repeat(np.array([numbers[name] for name in class_of], np.int32), counts),
+    index = {
+        "folders": _packed(["".join(f"{part}/" for part in parts) for parts in folders]),
+        "count": np.array([len(files) for files in folders.values()]),
+        "split": np.searchsorted(splits, split_of),
+        "label": np.array([numbers[name] for name in class_of], np.int32),
         "splits": np.array(splits),
-        "classes": np.array(classes, str),
+        "classes": _packed(classes),
     }
+    for number, split in enumerate(splits):
+        own = (files for files, name in zip(folders.values(), split_of, strict=True) if name == split)
+        index[f"names.{number}"] = np.concatenate([_packed(files) for files in own])
+    return index
+
+
+def _packed(names: Sequence[str]) -> np.ndarray:
+    return np.frombuffer(os.fsencode("".join(f"{name}\0" for name in names)), np.uint8)
+
+
+def _unpacked(block: np.ndarray) -> list[str]:
+    return os.fsdecode(block.tobytes()).split("\0")[:-1]
+
+
+def _why_empty(root: Path) -> str:
+    if info := next(root.glob("*/*/dataset_info.json"), None):
+        return f"The source {root} holds TFDS sets. Name one of them, such as {info.parents[1]}."
+    shards = (path for pattern in ("*.tar", "*/*.tar", "*.parquet", "*/*.parquet") for path in root.glob(pattern))
+    if shard := next(shards, None):
+        return f"The source {root} holds shards, such as {shard.name}. `ocl data pack` makes them a set to train on."
+    return f"The source {root} is empty: it has no file that ends in {', '.join(sorted(SUFFIXES))}."
 
 
 def _without_false_classes(split_of: list[str], class_of: list[str]) -> list[str]:
-    """A held-out split that shares no class with training has no labels: Tiny ImageNet's is `val/images`."""
+    """A split whose only folder is `images` has no labels. Tiny ImageNet's `val` is one, as are segmentation sets."""
     pairs = list(zip(split_of, class_of, strict=True))
-    trained = {name for split, name in pairs if split in TRAIN_NAMES and name}
-    labelled = {split for split, name in pairs if split not in HELD_OUT_NAMES or not trained or name in trained}
+    labelled = {split for split, name in pairs if name.lower() not in ("", IMAGES)}
     return [name if split in labelled else "" for split, name in pairs]
 
 
-def _walk(folder: Path, parts: tuple[str, ...], above: frozenset[Path]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
-    """Each folder with its images, sorted so that every file system gives the same order."""
-    real = folder.resolve()
-    if real in above:  # a link back up the tree
-        return
-    with os.scandir(folder) as scan:
-        entries = {entry.name: entry.is_dir() for entry in scan if entry.name[0] != "." and entry.name not in _CLUTTER}
-    names = sorted(entries, key=os.fsencode)
-    yield parts, [name for name in names if not entries[name] and name.lower().endswith(SUFFIXES)]
-    for name in filter(entries.get, names):
-        yield from _walk(folder / name, (*parts, name), above | {real})
-
-
-def _has_splits(root: Path, folders: Sequence[tuple[str, ...]]) -> bool:
+def _has_splits(root: Path, folders: Sequence[Parts]) -> bool:
     """Whether the top-level folders are splits. `train` is also a class, in CIFAR-100 for one."""
     top = {parts[0].lower() if parts else "." for parts in folders}
     train, held_out = top.intersection(TRAIN_NAMES), top.intersection(HELD_OUT_NAMES)
@@ -115,4 +142,17 @@ def _has_splits(root: Path, folders: Sequence[tuple[str, ...]]) -> bool:
             f"The layout of {root} is ambiguous: {', '.join(sorted(train | held_out))} looks like a split, but "
             f"beside it there are also {others}. Move those away, or name the split's own folder as the source."
         )
+    _check_no_splits_below(root, folders)
     return False
+
+
+def _check_no_splits_below(root: Path, folders: Sequence[Parts]) -> None:
+    """Taking such a folder whole would train on its held-out images."""
+    trained = {parts[:at] for parts in folders for at in range(1, len(parts)) if parts[at].lower() in TRAIN_NAMES}
+    for parts in folders if trained else ():
+        for at in range(1, len(parts)):
+            if parts[at].lower() in HELD_OUT_NAMES and parts[:at] in trained:
+                raise InputError(
+                    f"The layout of {root} is ambiguous: its folder {'/'.join(parts[:at])} has a training split and "
+                    f"{parts[at]}. Name that folder as the source, or put the splits above the classes."
+                )

@@ -5,33 +5,57 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Int, Shaped
 
-from ocl.config.settings import Settings
-from ocl.data.decode import read_image
+from ocl.config.settings import FINETUNE, Settings
+from ocl.data import augment
 from ocl.data.examples import Examples
-from ocl.data.order import batch_positions, uniforms
+from ocl.data.order import AUGMENT, batch_positions, stand_ins, uniforms
+from ocl.data.reading import Damage, Reader
 from ocl.data.transforms import DRAWS, training_crop
-from ocl.errors import InputError
+from ocl.errors import InputError, OclError
 from ocl.runs.stopping import SIGNALS
-
-Batch = UInt8[np.ndarray, "rows size size channels"]
 
 # Workers share out pieces of one batch. With whole batches, memory would grow as workers x batch.
 _PIECE_ROWS = 128
 
 
-def load_rows(examples: Examples, settings: Settings, step: int, rows: range) -> Batch:
+class Rows(NamedTuple):
+    images: Shaped[np.ndarray, "rows size size channels"]
+    labels: Int[np.ndarray, " rows"]
+    damaged: list[Damage]  # what was met, and replaced
+
+
+def load_rows(examples: Examples, settings: Settings, step: int, rows: range) -> Rows:
     """Some rows of the global batch that follows `step` finished steps."""
-    positions = batch_positions(settings.seed, step, settings.train.batch_size, len(examples))
-    images = (read_image(examples, int(positions[row]), settings.data.channels)[0] for row in rows)
-    draws = uniforms(settings.seed, step, rows, DRAWS)
-    return np.stack([training_crop(*pair, settings.data) for pair in zip(images, draws, strict=True)])
+    seed, reader = settings.seed, Reader.of(settings.data)
+    positions = batch_positions(seed, step, settings.train.batch_size, len(examples))
+    images, labels, damaged = [], [], []
+
+    def candidates(row: int) -> Iterator[int]:
+        yield int(positions[row])
+        yield from stand_ins(seed, step, row, positions, len(examples))
+
+    for row, draws in zip(rows, uniforms(seed, step, rows, DRAWS), strict=True):
+        for position in candidates(row):
+            found = reader.read(examples, position)
+            if not isinstance(found, Damage):
+                break
+            damaged.append(found)
+        else:
+            raise InputError(f"Hardly any image of {settings.data.source} can be used. {': '.join(damaged[-1])}.")
+        images.append(training_crop(found[0], draws, settings.data))
+        labels.append(found[1])
+    if settings.objective.name == FINETUNE and (magnitude := settings.finetune.rand_augment):
+        pairs = zip(images, uniforms(seed, step, rows, augment.DRAWS, AUGMENT), strict=True)
+        images = [augment.rand_augment(image, draws, magnitude, reader.pixels) for image, draws in pairs]
+    return Rows(np.stack(images), np.array(labels, np.int32), damaged)
 
 
 @dataclass(frozen=True)
@@ -44,17 +68,17 @@ class _Pieces:
     def __len__(self) -> int:
         return len(self.steps) * len(self.pieces)
 
-    def __getitem__(self, number: int) -> Batch | str:
+    def __getitem__(self, number: int) -> Rows | OclError:
         batch, piece = divmod(number, len(self.pieces))
         try:
             return load_rows(self.examples, self.settings, self.steps[batch], self.pieces[piece])
-        except InputError as error:
-            return str(error)  # as a value, because Grain adds its own account to an exception
+        except OclError as error:
+            return error  # as a value, because Grain adds its own account to an exception
 
 
 def batches(
     examples: Examples, settings: Settings, steps: range, rows: range, workers: int
-) -> Generator[Batch, None, None]:
+) -> Generator[Rows, None, None]:
     """The given rows of the given steps' batches. With no workers, this process does the decoding."""
     import grain
 
@@ -75,9 +99,10 @@ def batches(
         arrivals = itertools.chain(list(itertools.islice(stream, workers)), stream)
         for _ in steps:
             parts = [next(arrivals) for _ in pieces]
-            if problems := [part for part in parts if isinstance(part, str)]:
-                raise InputError(f"{problems[0]} Put a good image in its place, and run the same command again.")
-            yield np.concatenate(parts)
+            if problems := [part for part in parts if isinstance(part, OclError)]:
+                raise problems[0]
+            images, labels, damaged = zip(*parts, strict=True)
+            yield Rows(np.concatenate(images), np.concatenate(labels), list(itertools.chain(*damaged)))
     finally:
         stream.close()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

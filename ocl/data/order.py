@@ -9,7 +9,8 @@ import functools
 import numpy as np
 from jaxtyping import Float, Int
 
-_ORDER, _AUGMENT = range(2)
+_ORDER, CROP, AUGMENT, _STAND_IN = range(4)
+_STAND_INS = 200
 
 
 def _bits(seed: int, purpose: int, counter: int) -> np.random.PCG64:
@@ -28,7 +29,13 @@ def batch_positions(seed: int, step: int, batch_size: int, examples: int) -> Int
     return epoch_order(seed, epoch, examples)[batch * batch_size : (batch + 1) * batch_size]
 
 
-def uniforms(seed: int, step: int, rows: range, per_row: int) -> Float[np.ndarray, "rows per_row"]:
+def uniforms(seed: int, step: int, rows: range, per_row: int, purpose: int = CROP) -> Float[np.ndarray, "rows per_row"]:
     """Numbers in [0, 1) for some rows of a step's global batch, whoever asks for them."""
-    bits = _bits(seed, _AUGMENT, step).advance(rows.start * per_row)
+    bits = _bits(seed, purpose, step).advance(rows.start * per_row)
     return (bits.random_raw((len(rows), per_row)) >> 11) / 2**53
+
+
+def stand_ins(seed: int, step: int, row: int, batch: Int[np.ndarray, " batch"], examples: int) -> list[int]:
+    """The examples to try in place of a damaged row. Those in the batch come last: they would be false negatives."""
+    drawn = (uniforms(seed, step, range(row, row + 1), _STAND_INS, _STAND_IN)[0] * examples).astype(np.int64)
+    return drawn[np.argsort(np.isin(drawn, batch), kind="stable")].tolist()

@@ -8,7 +8,6 @@ import re
 import resource
 import shlex
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,8 @@ from jaxtyping import Int
 
 from ocl.data import tfrecord
 from ocl.data.examples import UNLABELLED, Example, Index, Source
-from ocl.errors import InputError
+from ocl.data.reading import fetch, in_threads
+from ocl.errors import DamagedError, InputError
 
 _INFO = "dataset_info.json"
 
@@ -79,8 +79,20 @@ class Records:
             features = _example_type().FromString(data).features.feature
             label = features[self._label_key].int64_list.value[0] if self._label_key else UNLABELLED
             return Example(features[self._image_key].bytes_list.value[0], label)
-        except (FileNotFoundError, PermissionError, DecodeError, IndexError, RuntimeError) as error:
+        except (DecodeError, IndexError) as error:
+            raise DamagedError("it is not a whole record") from error
+        except RuntimeError as error:
             raise InputError(f"Cannot read {self.name(position)}: {error}") from error
+
+    def path(self, position: int) -> str:
+        shard, record = self._locate(position)
+        return f"{shard.name}#{record}"
+
+    def label(self, position: int) -> int:
+        try:
+            return fetch(self, position).label
+        except DamagedError:
+            return UNLABELLED
 
     def name(self, position: int) -> str:
         shard, record = self._locate(position)
@@ -88,8 +100,7 @@ class Records:
 
     def labels(self) -> Int[np.ndarray, " examples"]:
         """Reads every record."""
-        with ThreadPoolExecutor(16) as pool:
-            return np.fromiter(pool.map(lambda position: self[position].label, range(len(self))), np.int64)
+        return np.fromiter(in_threads(self.label, range(len(self))), np.int64)
 
     def _locate(self, position: int) -> tuple[Path, int]:
         shard = int(np.searchsorted(self._starts, position, side="right")) - 1
@@ -122,7 +133,7 @@ def open_tfds(folder: Path, index: Index | None) -> Source:
         name: Records([folder / shard for shard in shards], lengths, index.get(f"offsets.{name}"), layout["keys"])
         for name, (shards, lengths) in layout["splits"].items()
     }
-    return Source(splits, layout["classes"], index)
+    return Source(splits, layout["classes"], index, labels_are_listed=False)
 
 
 def _describe(folder: Path) -> Index:

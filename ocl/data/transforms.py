@@ -1,14 +1,16 @@
 """The crops for training and for evaluation."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Shaped
 from PIL import Image
 
 from ocl.config.settings import DataSettings
+from ocl.data.pixels import Picture, as_raster, size_of
 
-Pixels = UInt8[np.ndarray, "size size channels"]
+Pixels = Shaped[np.ndarray, "size size channels"]
 Box = tuple[int, int, int, int]
 
 _TRIES = 10
@@ -17,14 +19,48 @@ _MAX_ELONGATION = 32
 DRAWS = 3 + 2 * _TRIES  # the flip, the corner, and an area and an aspect for each try
 
 
-def training_crop(image: Image.Image, draws: Float[np.ndarray, " draws"], data: DataSettings) -> Pixels:
+@dataclass(frozen=True)
+class EvalCrop:
+    """Resizes the short side to `size / fraction`, and takes the central square of `size`."""
+
+    size: int
+    fraction: float
+    # What imported models may declare instead:
+    filter: str = "bicubic"
+    squash: bool = False  # resize both sides
+    round_down: bool = False  # an odd margin is halved as transformers does it, and not as torchvision does
+
+    @classmethod
+    def of(cls, data: DataSettings) -> "EvalCrop":
+        return cls(data.image_size, data.eval_crop_fraction)
+
+    @property
+    def resized(self) -> int:
+        return math.floor(self.size / self.fraction)
+
+    def __call__(self, picture: Picture) -> Pixels:
+        sides = size_of(picture)
+        longest = _MAX_ELONGATION * min(sides)
+        if max(sides) > longest and not self.squash:  # a sliver of 1 x 100,000 pixels would be enlarged whole
+            sides = min(sides[0], longest), min(sides[1], longest)
+            picture = self._centre(picture, *sides)
+        width, height = (self.resized if self.squash else self.resized * side // min(sides) for side in sides)
+        return as_raster(self._centre(resize(picture, width, height, self.filter), self.size, self.size))
+
+    def _centre(self, picture: Picture, width: int, height: int) -> Picture:
+        margins = (whole - part for whole, part in zip(size_of(picture), (width, height), strict=True))
+        left, top = (margin // 2 if self.round_down else round(margin / 2) for margin in margins)
+        return _crop(picture, (left, top, left + width, top + height))
+
+
+def training_crop(picture: Picture, draws: Float[np.ndarray, " draws"], data: DataSettings) -> Pixels:
     """A random resized crop and a flip. Without `data.crop`, the largest central square."""
     size = data.image_size
     if data.crop:
-        box = random_box(image.width, image.height, data.crop_min_area, draws[1:])
-        pixels = _pixels(image.crop(box).resize((size, size), Image.Resampling.BICUBIC))
+        box = random_box(*size_of(picture), data.crop_min_area, draws[1:])
+        pixels = as_raster(resize(_crop(picture, box), size, size, "bicubic"))
     else:
-        pixels = centre_crop(image, size, 1.0)
+        pixels = EvalCrop(size, 1.0)(picture)
     return pixels[:, ::-1] if data.flip and draws[0] < 0.5 else pixels
 
 
@@ -44,19 +80,15 @@ def random_box(width: int, height: int, min_area: float, draws: Float[np.ndarray
     return left, top, left + across, top + down
 
 
-def centre_crop(image: Image.Image, size: int, fraction: float) -> Pixels:
-    """Resizes the short side to `size / fraction`, and takes the central square of `size`."""
-    longest = _MAX_ELONGATION * min(image.size)
-    if max(image.size) > longest:  # a sliver of 1 x 100,000 pixels would otherwise be enlarged whole
-        image = _centre(image, min(image.width, longest), min(image.height, longest))
-    width, height = (int(size / fraction) * side // min(image.size) for side in image.size)
-    return _pixels(_centre(image.resize((width, height), Image.Resampling.BICUBIC), size, size))
+def resize(picture: Picture, width: int, height: int, filter: str) -> Picture:
+    """With Pillow's antialiased filters. An array is resized a band at a time, in float32."""
+    size, resample = (width, height), Image.Resampling[filter.upper()]
+    if isinstance(picture, Image.Image):
+        return picture.resize(size, resample)
+    bands = np.moveaxis(picture, 2, 0).astype(np.float32, order="C")
+    return np.stack([np.asarray(Image.fromarray(band).resize(size, resample)) for band in bands], axis=2)
 
 
-def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-    return image.crop((left, top, left + width, top + height))
-
-
-def _pixels(image: Image.Image) -> Pixels:
-    return np.asarray(image).reshape(image.height, image.width, -1)
+def _crop(picture: Picture, box: Box) -> Picture:
+    left, top, right, bottom = box
+    return picture.crop(box) if isinstance(picture, Image.Image) else picture[top:bottom, left:right]

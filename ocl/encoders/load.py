@@ -1,62 +1,100 @@
-"""An encoder from a run's checkpoint."""
+"""An encoder, ready to run on this machine's devices."""
 
+import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Array, Float, Shaped
 from PIL import Image
 
-from ocl.config.settings import Settings
-from ocl.data.decode import to_eight_bits, with_channels
-from ocl.data.transforms import Pixels, centre_crop
-from ocl.errors import InputError
-from ocl.model.backbone import Backbone, Weights
-from ocl.runs.folder import find_checkpoint
-from ocl.train.storage import read_encoder
+from ocl.data.decode import from_array, from_pillow
+from ocl.data.pixels import PICTURE
+from ocl.data.transforms import EvalCrop, Pixels
+from ocl.encoders.find import find_model
+from ocl.encoders.model import Model
+from ocl.errors import DamagedError, InputError
+from ocl.model.backbone import Backbone, Images, Weights
+from ocl.objectives.classify import plain_head
+from ocl.train.mesh import Devices
+from ocl.train.storage import read_params
 
-_BATCH = 256
+POOLS = ("cls", "mean")
+_ROWS = {"cpu": 32}  # for each device
+_ACCELERATOR_ROWS = 256
+
+
+def load_model(encoder: str | os.PathLike[str], heads: int | None = None) -> Model:
+    return with_weights(find_model(encoder, heads))
+
+
+def with_weights(model: Model) -> Model:
+    if model.run is None or model.weights:
+        return model
+    params = read_params(model.run.checkpoints.state(model.step or 0))
+    return dataclasses.replace(model, weights=params["encoder"], head=plain_head(params) if model.classes else {})
 
 
 class Encoder:
-    """Call it on images to get their CLS features. It computes in float32, and masks nothing."""
+    """Call it on images to get their features. It masks nothing, and computes in float32 unless told otherwise."""
 
-    def __init__(self, settings: Settings, backbone: Backbone, weights: Weights, step: int) -> None:
-        self.image_size, self.channels = backbone.shape.image_size, backbone.shape.channels
-        self.width = backbone.shape.width
-        self.weights = jax.device_put(weights)
-        self.step = step
-        self._crop_fraction = settings.data.eval_crop_fraction
-        self._embed = jax.jit(backbone.embed)
+    def __init__(self, model: Model, dtype: str = "float32") -> None:
+        self.model, self.step, self.dtype = model, model.step, dtype
+        self.image_size, self.channels, self.width = model.shape.image_size, model.shape.channels, model.shape.width
+        self.devices = devices = Devices(jax.local_devices())
+        self.batch_size = devices.count * _ROWS.get(devices.platform, _ACCELERATOR_ROWS)
+        self.weights = jax.device_put(model.weights, devices.everywhere)
+        backbone = Backbone(model.shape, model.pixels.mean, model.pixels.std, dtype)
+        self._embed = jax.jit(functools.partial(_embed, backbone, model.pool), static_argnums=2)
 
     def __call__(
-        self, images: Sequence[Image.Image] | UInt8[np.ndarray, "batch height width ..."]
+        self,
+        images: Sequence[Image.Image | np.ndarray] | Shaped[np.ndarray, "batch height width ..."],
+        pool: str = "cls",
     ) -> Float[np.ndarray, "batch width"]:
-        """Pillow images get the evaluation crop. So do uint8 arrays, unless they have the encoder's size already."""
+        """Pillow images get the evaluation crop. So do arrays, unless they have the encoder's size already."""
         if isinstance(images, Image.Image):
             raise InputError("An encoder takes a batch of images. For one image, pass [image].")
+        if pool not in POOLS:
+            raise InputError(f"pool must be {' or '.join(POOLS)}, but is {pool!r}.")
         features = np.empty((len(images), self.width), np.float32)
-        for start in range(0, len(images), _BATCH):
-            pixels = np.stack([self._prepare(image) for image in images[start : start + _BATCH]])
-            features[start : start + _BATCH] = self._embed(self.weights, pixels)
+        for start in range(0, len(images), self.batch_size):
+            rows = slice(start, start + self.batch_size)
+            features[rows] = self.run(np.stack([self._prepare(image) for image in images[rows]]), pool)
         return features
 
+    def run(self, pixels: Shaped[np.ndarray, "batch size size channels"], pool: str) -> Float[np.ndarray, "batch ..."]:
+        """For images that are already cropped. With the pool `none`, each patch gets its own features."""
+        padded = np.pad(pixels, [(0, -len(pixels) % self.devices.count), (0, 0), (0, 0), (0, 0)])
+        return np.asarray(self._embed(self.weights, jax.device_put(padded, self.devices.by_row), pool))[: len(pixels)]
+
     def _prepare(self, image: Image.Image | np.ndarray) -> Pixels:
-        fraction = self._crop_fraction
+        format, crop = self.model.pixels, self.model.crop
         if not isinstance(image, Image.Image):
-            pixels = np.asarray(image)
-            if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+            image = np.asarray(image)
+            is_picture = image.dtype == np.uint8 and image.shape[2:] in ((), (1,), (3,), (4,))
+            if image.ndim not in (2, 3) or (format.kind == PICTURE and not is_picture):
+                kind = "uint8 " * (format.kind == PICTURE)
                 raise InputError(
-                    f"Each image must be uint8 [height, width, channels], not {pixels.dtype} {list(pixels.shape)}."
+                    f"Each image must be {kind}[height, width, channels], not {image.dtype} {list(image.shape)}."
                 )
-            image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-            fraction = 1.0 if image.size == (self.image_size, self.image_size) else fraction
-        return centre_crop(with_channels(to_eight_bits(image), self.channels), self.image_size, fraction)
+            crop = EvalCrop(crop.size, 1.0) if image.shape[:2] == (crop.size, crop.size) else crop
+            image = Image.fromarray(image) if format.kind == PICTURE and image.shape[2:] == (4,) else image
+        try:
+            return crop(format.conform(from_pillow(image) if isinstance(image, Image.Image) else from_array(image)))
+        except DamagedError as error:
+            raise InputError(f"An image cannot be used: {error}.") from None
 
 
-def load_encoder(encoder: str | os.PathLike[str]) -> Encoder:
-    """The encoder in a run folder's newest checkpoint, or in the one that `DIR@STEP` names."""
-    run, record, step = find_checkpoint(encoder)
-    backbone = Backbone.of(record.settings, "float32", "xla")
-    return Encoder(record.settings, backbone, read_encoder(run.checkpoints.state(step), backbone.weight_shapes), step)
+def _embed(backbone: Backbone, trained_pool: str, weights: Weights, images: Images, pool: str) -> Array:
+    """The mean is taken after the last norm, unless that norm was trained on the mean."""
+    if pool == "mean" and trained_pool != "mean":
+        return backbone.embed(weights, images, "none").mean(axis=1)
+    return backbone.embed(weights, images, pool)
+
+
+def load_encoder(encoder: str | os.PathLike[str], *, image_size: int | None = None) -> Encoder:
+    """The encoder in a run folder, `DIR@STEP`, an export, a MAE-style file or `hf:OWNER/NAME`."""
+    return Encoder(load_model(encoder).at_size(image_size))

@@ -1,5 +1,7 @@
 """Weighted k-nearest-neighbour classification, as DINO does it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,25 +11,46 @@ from ocl.objectives.tsp import unit
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07
-_SIMILARITIES_AT_ONCE = 2**25
+# The device holds one block of each at a time, and their 256 MB of similarities.
+_BANK_ROWS, _QUERY_ROWS = 2**16, 2**10
 
 
 def knn_predict(
-    bank: Float[np.ndarray, "bank width"], labels: Int[np.ndarray, " bank"], queries: Float[np.ndarray, "queries width"]
+    bank: Float[np.ndarray, "bank width"],
+    labels: Int[np.ndarray, " bank"],
+    queries: Float[np.ndarray, "queries width"],
+    neighbours: int = NEIGHBOURS,
 ) -> Int[np.ndarray, " queries"]:
-    rows = max(_SIMILARITIES_AT_ONCE // len(bank), 1)
-    on_device = jnp.asarray(bank)
-    predictions: list[int] = []
-    for start in range(0, len(queries), rows):
-        cosines, nearest = jax.device_get(_nearest(on_device, queries[start : start + rows]))
-        votes = zip(labels[nearest], np.exp(cosines / TEMPERATURE), strict=True)
-        predictions += [int(np.bincount(classes, weights).argmax()) for classes, weights in votes]
-    return np.array(predictions)
+    cosines, nearest = _neighbours(bank, queries, min(neighbours, len(bank)))
+    votes = zip(labels[nearest], np.exp(cosines / TEMPERATURE), strict=True)
+    return np.array([np.bincount(classes, weights).argmax() for classes, weights in votes])
 
 
-@jax.jit
-def _nearest(
-    bank: Float[Array, "bank width"], queries: Float[Array, "queries width"]
+def _neighbours(
+    bank: Float[np.ndarray, "bank width"], queries: Float[np.ndarray, "queries width"], k: int
+) -> tuple[Float[np.ndarray, "queries k"], Int[np.ndarray, "queries k"]]:
+    cosines, nearest = np.full((len(queries), k), -np.inf, np.float32), np.zeros((len(queries), k), np.int32)
+    for first in range(0, len(bank), _BANK_ROWS):
+        block = _unit(bank[first : first + _BANK_ROWS])
+        for start in range(0, len(queries), _QUERY_ROWS):
+            rows = slice(start, start + _QUERY_ROWS)
+            cosines[rows], nearest[rows] = _merge(cosines[rows], nearest[rows], queries[rows], block, first, k)
+    return cosines, nearest
+
+
+_unit = jax.jit(unit)
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def _merge(
+    cosines: Float[Array, "queries k"],
+    nearest: Int[Array, "queries k"],
+    queries: Float[Array, "queries width"],
+    block: Float[Array, "bank width"],
+    first: int,
+    k: int,
 ) -> tuple[Float[Array, "queries k"], Int[Array, "queries k"]]:
-    cosines = jnp.matmul(unit(queries), unit(bank).T, precision="highest")
-    return jax.lax.top_k(cosines, min(NEIGHBOURS, len(bank)))
+    """The nearest so far, after one more block of the bank, which starts at its row `first`."""
+    new, places = jax.lax.top_k(jnp.matmul(unit(queries), block.T, precision="highest"), min(k, len(block)))
+    cosines, order = jax.lax.top_k(jnp.hstack([cosines, new]), k)
+    return cosines, jnp.take_along_axis(jnp.hstack([nearest, places + first]), order, axis=1)

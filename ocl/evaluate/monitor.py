@@ -1,61 +1,89 @@
-"""kNN accuracy and RankMe of an encoder while it trains."""
+"""Scores while a run trains: kNN accuracy and RankMe of an encoder, or the accuracy of a classifier."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from ocl.config.settings import Settings
 from ocl.data.dataset import Probe
-from ocl.data.decode import read_image
-from ocl.data.examples import UNLABELLED, Examples
-from ocl.data.transforms import Pixels, centre_crop
+from ocl.data.examples import Examples
+from ocl.data.passes import LEFT_OUT, whole_images
+from ocl.data.reading import Reader
+from ocl.data.transforms import EvalCrop
 from ocl.errors import DivergedError
 from ocl.evaluate.collapse import COLLAPSED_RANK, rankme
 from ocl.evaluate.knn import knn_predict
-from ocl.model.backbone import Backbone, Images, Weights
+from ocl.model.backbone import Images, Weights
 from ocl.runs.clock import Clock
 from ocl.runs.console import log
+from ocl.runs.damaged import SCORING, Note
 from ocl.train.mesh import BATCH, WHOLE, Devices
 
 Labels = Int[np.ndarray, " images"]
 
 
-class Monitor:
-    """Every process calls it, and embeds its own share of the images. Only the first computes the scores."""
+class SharedPass:
+    """A function of whole images. Every process calls it, does its own share, and gets all the results."""
 
     def __init__(
-        self, probe: Probe, settings: Settings, backbone: Backbone, devices: Devices, clock: Clock, scores: bool
+        self,
+        function: Callable[[Weights, Images], jax.Array],
+        params: Weights,
+        settings: Settings,
+        devices: Devices,
+        clock: Clock,
+        note: Note,
     ) -> None:
-        self._probe, self._data, self._devices, self._clock, self._scores = (
-            probe,
-            settings.data,
-            devices,
-            clock,
-            scores,
-        )
+        self.clock, self._devices, self._note = clock, devices, note
+        self._reader, self._crop = Reader.of(settings.data), EvalCrop.of(settings.data)
         self._batch_size = min(settings.train.batch_size, 256 * devices.count)
-        self._decoded: dict[str, list[tuple[np.ndarray, Labels]]] = {}
+        self._decoded: dict[int, list[tuple[np.ndarray, Labels]]] = {}
 
-        def embed(weights: Weights, images: Images, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return backbone.embed(weights, images), labels
+        def with_labels(params: Weights, images: Images, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return function(params, images), labels
 
-        specs = (WHOLE, BATCH, BATCH)
-        sharded = jax.shard_map(embed, mesh=devices.mesh, in_specs=specs, out_specs=BATCH, check_vma=False)
-        shape, rows = backbone.shape, devices.by_row
-        weights = {name: jax.ShapeDtypeStruct(size, np.float32) for name, size in backbone.weight_shapes.items()}
-        images = jax.ShapeDtypeStruct((self._batch_size, shape.image_size, shape.image_size, shape.channels), np.uint8)
+        specs, rows, pixels = (WHOLE, BATCH, BATCH), devices.by_row, self._reader.pixels
+        sharded = jax.shard_map(with_labels, mesh=devices.mesh, in_specs=specs, out_specs=BATCH, check_vma=False)
+        images = jax.ShapeDtypeStruct((self._batch_size, *[self._crop.size] * 2, pixels.channels), pixels.dtype)
         jitted = jax.jit(sharded, in_shardings=(devices.everywhere, rows, rows), out_shardings=devices.everywhere)
-        self._embed = jitted.lower(weights, images, jax.ShapeDtypeStruct((self._batch_size,), np.int32)).compile()
+        self._run = jitted.lower(params, images, jax.ShapeDtypeStruct((self._batch_size,), np.int32)).compile()
+
+    def __call__(self, params: Weights, examples: Examples, again: bool = True) -> tuple[np.ndarray, Labels]:
+        """The output and label of each usable example. Images that are needed `again` stay decoded."""
+        if again and id(examples) not in self._decoded:
+            self._decoded[id(examples)] = list(self._decode(examples))
+        results = []
+        for batch in self._decoded[id(examples)] if again else self._decode(examples):
+            with self.clock.waiting_for_peers():
+                results.append(jax.device_get(self._run(params, *map(self._devices.shard, batch))))
+            self.clock.tick()
+        outputs, labels = map(np.concatenate, zip(*results, strict=True))
+        return outputs[labels != LEFT_OUT], labels[labels != LEFT_OUT]
+
+    def _decode(self, examples: Examples) -> Iterator[tuple[np.ndarray, Labels]]:
+        rows = self._devices.own_rows(self._batch_size)
+        for batch in whole_images(examples, self._reader, self._crop, self._batch_size, rows):
+            self._note(SCORING, batch.damaged)
+            self.clock.tick()
+            yield batch.images, batch.labels
+
+
+@dataclass(frozen=True)
+class EncoderMonitor:
+    probe: Probe
+    embed: SharedPass
+    scores: bool  # only the first process computes them
 
     def __call__(self, params: Weights, step: int) -> dict[str, float]:
-        with self._clock.during("monitoring"):
-            queries = self._features(params["encoder"], "queries", self._probe.queries)
-            bank = self._features(params["encoder"], "bank", self._probe.bank) if self._probe.bank else None
+        with self.embed.clock.during("monitoring"):
+            queries = self.embed(params, self.probe.queries)
+            bank = self.embed(params, self.probe.bank) if self.probe.bank else None
             if not all(np.isfinite(part[0]).all() for part in (queries, bank) if part):
                 raise DivergedError(f"The encoder's features are not finite at step {step}.")
-            if not self._scores:
+            if not self.scores:
                 return {}
             scores = {"rankme": rankme(queries[0])}
             if step > 0 and scores["rankme"] < COLLAPSED_RANK:
@@ -65,36 +93,27 @@ class Monitor:
                     step,
                     scores["rankme"],
                 )
-            return ({"knn_top1": _knn_top1(bank, queries)} if bank else {}) | scores
-
-    def _features(self, weights: Weights, name: str, examples: Examples) -> tuple[Float[np.ndarray, "n width"], Labels]:
-        if name not in self._decoded:
-            self._decoded[name] = self._decode(examples)
-        features, labels = [], []
-        with self._clock.waiting_for_peers():
-            for batch in self._decoded[name]:
-                embedded, gathered = jax.device_get(self._embed(weights, *map(self._devices.shard, batch)))
-                features.append(embedded)
-                labels.append(gathered)
-                self._clock.tick()
-        return np.concatenate(features)[: len(examples)], np.concatenate(labels)[: len(examples)]
-
-    def _decode(self, examples: Examples) -> list[tuple[np.ndarray, Labels]]:
-        """This host's rows of each batch, kept for the whole attempt. The last image pads the last batch."""
-
-        def read(position: int) -> tuple[Pixels, int]:
-            image, label = read_image(examples, min(position, len(examples) - 1), self._data.channels)
-            self._clock.tick()
-            return centre_crop(image, self._data.image_size, self._data.eval_crop_fraction), label
-
-        rows, batches = self._devices.own_rows(self._batch_size), []
-        with ThreadPoolExecutor() as pool:
-            for start in range(0, len(examples), self._batch_size):
-                images, labels = zip(*pool.map(read, [start + row for row in rows]), strict=True)
-                batches.append((np.stack(images), np.array(labels, np.int32)))
-        return batches
+            return (_knn_top1(bank, queries) if bank else {}) | scores
 
 
-def _knn_top1(bank: tuple[np.ndarray, Labels], queries: tuple[np.ndarray, Labels]) -> float:
-    (known, labels), (asked, truth) = ([part[pair[1] != UNLABELLED] for part in pair] for pair in (bank, queries))
-    return 100 * float(np.mean(knn_predict(known, labels, asked) == truth))
+@dataclass(frozen=True)
+class ClassifierMonitor:
+    """Scores a sample of the held-out split on the way, and all of it at the last step."""
+
+    probe: Probe
+    predict: SharedPass
+    last_step: int
+
+    def __call__(self, params: Weights, step: int) -> dict[str, float]:
+        last = step == self.last_step
+        with self.predict.clock.during("monitoring"):
+            predictions, labels = self.predict(params, self.probe.whole if last else self.probe.queries, not last)
+        right = (predictions == labels)[labels >= 0]
+        return {"top1": 100 * float(right.mean()), "examples": len(right)} if len(right) else {}
+
+
+def _knn_top1(bank: tuple[np.ndarray, Labels], queries: tuple[np.ndarray, Labels]) -> dict[str, float]:
+    (known, labels), (asked, truth) = ([part[pair[1] >= 0] for part in pair] for pair in (bank, queries))
+    if not (len(labels) and len(truth)):
+        return {}
+    return {"knn_top1": 100 * float(np.mean(knn_predict(known, labels, asked) == truth))}

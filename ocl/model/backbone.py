@@ -1,6 +1,7 @@
 """The ViT as a pure function from named weights and raw pixels to features."""
 
 import contextlib
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,15 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Float, Int, Shaped
 
 from ocl.config.settings import Settings
 from ocl.model.patches import normalise, patchify
+from ocl.model.positions import sincos_positions
 from ocl.model.shape import ViTShape
-from ocl.model.vit import ViT
+from ocl.model.vit import Gates, ViT
 
 Weights = Mapping[str, Any]  # float32 arrays, by names such as `blocks.0.qkv.kernel`
-Images = UInt8[Array, "batch size size channels"]
+Images = Shaped[Array, "batch size size channels"]  # uint8, or float32 in the units of the mean
 
 
 class Backbone:
@@ -45,10 +47,12 @@ class Backbone:
         """Drawn on the host, so that they need no compiling and are the same on every kind of device."""
         return {name: _initial(name, shape, seed) for name, shape in self.weight_shapes.items()}
 
-    def embed(self, weights: Weights, images: Images) -> Float[Array, "batch width"]:
-        """The CLS output for whole images."""
+    def embed(
+        self, weights: Weights, images: Images, pool: str = "cls", gates: Gates = None
+    ) -> Float[Array, "batch ... width"]:
+        """The output for whole images, pooled as `ViT` describes."""
         patches = patchify(images, self.shape.patch_size)
-        return self._apply(weights, patches, jnp.arange(patches.shape[1])[None])
+        return self._apply(weights, patches, jnp.arange(patches.shape[1])[None], pool, gates)
 
     def embed_views(
         self, weights: Weights, images: Images, views: Int[Array, "batch views patches"]
@@ -61,17 +65,24 @@ class Backbone:
         return features.reshape(batch, count, -1)
 
     def _apply(
-        self, weights: Weights, patches: UInt8[Array, "batch patches values"], positions: Int[Array, "#batch patches"]
-    ) -> Float[Array, "batch width"]:
+        self,
+        weights: Weights,
+        patches: Shaped[Array, "batch patches values"],
+        places: Int[Array, "#batch patches"],
+        pool: str = "cls",
+        gates: Gates = None,
+    ) -> Float[Array, "batch ... width"]:
         model = nnx.merge(self._graph, jax.tree.unflatten(self._tree, [weights[name] for name in self.weight_shapes]))
         # Accelerators round the inputs of float32 products to fewer bits unless they are told not to.
         exact = jax.default_matmul_precision("highest") if self.dtype == "float32" else contextlib.nullcontext()
         with exact:
-            return model(normalise(patches, self.mean, self.std), positions)
+            return model(normalise(patches, self.mean, self.std), places, pool, gates)
 
 
 def _initial(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    if name == "positions":
+        return sincos_positions(math.isqrt(shape[0] - 1), shape[1])
     if name == "cls_token":
         return 0.02 * rng.standard_normal(shape, np.float32)
     if name.endswith(".kernel"):

@@ -6,10 +6,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from ocl.model.attention import ATTENTION, plain_attention
-from ocl.model.patches import sincos_positions
+from ocl.model.positions import sincos_positions
 from ocl.model.shape import MLP_RATIO, ViTShape, padded_length
 
 Tokens = Float[Array, "batch tokens width"]
+Gates = Float[Array, "batch ... 2"] | None  # for drop path: a factor for attention, and one for the MLP
 
 
 def _norm(shape: ViTShape, dtype: str, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -42,25 +43,28 @@ class Block(nnx.Module):
         self.fc1 = nnx.Linear(width, MLP_RATIO * width, dtype=dtype, rngs=rngs)
         self.fc2 = nnx.Linear(MLP_RATIO * width, width, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: Tokens, length: int) -> Tokens:
+    def __call__(self, x: Tokens, length: int, gates: Gates) -> Tokens:
         query, key, value = self._split(_per_token(self.qkv, self.norm1(x)), 3)
-        return self._finish(x, ATTENTION[self.attention](query, key, value, length))
+        return self._finish(x, ATTENTION[self.attention](query, key, value, length), gates)
 
-    def cls_only(self, x: Tokens, length: int) -> Float[Array, "batch 1 width"]:
+    def cls_only(self, x: Tokens, length: int, gates: Gates) -> Float[Array, "batch 1 width"]:
         """The block's output for CLS. The other tokens only supply keys and values."""
         assert self.qkv.bias is not None
         width, normed = x.shape[-1], self.norm1(x)
         kernel, bias = self.qkv.kernel[...].astype(x.dtype), self.qkv.bias[...].astype(x.dtype)
         (query,) = self._split(normed[:, :1] @ kernel[:, :width] + bias[:width], 1)
         key, value = self._split(normed @ kernel[:, width:] + bias[width:], 2)
-        return self._finish(x[:, :1], plain_attention(query, key, value, length))
+        return self._finish(x[:, :1], plain_attention(query, key, value, length), gates)
 
     def _split(self, packed: Tokens, parts: int) -> list[Float[Array, "batch tokens heads features"]]:
         return [part.reshape(*part.shape[:2], self.heads, -1) for part in jnp.split(packed, parts, axis=-1)]
 
-    def _finish(self, x: Tokens, attended: Float[Array, "batch tokens heads features"]) -> Tokens:
-        x = x + _per_token(self.proj, attended.reshape(x.shape))
-        return x + _per_token(self.fc2, _gelu(_per_token(self.fc1, self.norm2(x))))
+    def _finish(self, x: Tokens, attended: Float[Array, "batch tokens heads features"], gates: Gates) -> Tokens:
+        def gated(branch: Tokens, number: int) -> Tokens:
+            return branch if gates is None else branch * gates[:, number, None, None].astype(branch.dtype)
+
+        x = x + gated(_per_token(self.proj, attended.reshape(x.shape)), 0)
+        return x + gated(_per_token(self.fc2, _gelu(_per_token(self.fc1, self.norm2(x)))), 1)
 
 
 class ViT(nnx.Module):
@@ -71,22 +75,38 @@ class ViT(nnx.Module):
         self.attention = attention
         self.patch_embed = nnx.Linear(shape.patch_values, shape.width, dtype=dtype, rngs=rngs)
         self.cls_token = nnx.Param(jnp.zeros(shape.width))
+        if shape.positions == "learned":
+            self.positions = nnx.Param(jnp.zeros((shape.grid**2 + 1, shape.width)))
         self.blocks = nnx.List([Block(shape, dtype, attention, rngs) for _ in range(shape.depth)])
         self.norm = _norm(shape, "float32", rngs)
 
     def __call__(
-        self, patches: Float[Array, "batch patches values"], positions: Int[Array, "#batch patches"]
-    ) -> Float[Array, "batch width"]:
-        """The CLS output for normalised patches, each with its row-major place in the image."""
-        x = _per_token(self.patch_embed, patches)
-        table = jnp.asarray(sincos_positions(self.shape.grid, self.shape.width))
-        x = (x + table[positions]).astype(x.dtype)
-        cls = jnp.broadcast_to(self.cls_token[...].astype(x.dtype), (len(x), 1, self.shape.width))
+        self,
+        patches: Float[Array, "batch patches values"],
+        places: Int[Array, "#batch patches"],
+        pool: str = "cls",
+        gates: Gates = None,
+    ) -> Float[Array, "batch ... width"]:
+        """The output for normalised patches, each with its row-major place in the image.
+
+        `pool` is `cls`; `mean`, for the last norm of the patches' mean; or `none`, for each patch after that norm.
+        """
+        x, length = self._tokens(patches, places), patches.shape[1] + 1
+        for number, block in enumerate(self.blocks):
+            run = block.cls_only if pool == "cls" and number == self.shape.depth - 1 else block
+            x = run(x, length, None if gates is None else gates[:, number])
+        x = x.astype(jnp.float32)
+        return self.norm(
+            x[:, 0] if pool == "cls" else x[:, 1:length].mean(axis=1) if pool == "mean" else x[:, 1:length]
+        )
+
+    def _tokens(self, patches: Float[Array, "batch patches values"], places: Int[Array, "#batch patches"]) -> Tokens:
+        shape, x = self.shape, _per_token(self.patch_embed, patches)
+        learned = shape.positions == "learned"
+        table = self.positions[...] if learned else jnp.asarray(sincos_positions(shape.grid, shape.width))
+        x = (x + table[1:][places]).astype(x.dtype)
+        cls = jnp.broadcast_to((self.cls_token[...] + table[0]).astype(x.dtype), (len(x), 1, shape.width))
         length = x.shape[1] + 1
         # Padding once, with copies of CLS that no token attends to, saves padding q, k and v in every block.
         padding = [cls] * (padded_length(length, self.attention) - length)
-        x = jnp.concatenate([cls, x, *padding], axis=1)
-        *trunk, last = self.blocks
-        for block in trunk:
-            x = block(x, length)
-        return self.norm(last.cls_only(x, length)[:, 0].astype(jnp.float32))
+        return jnp.concatenate([cls, x, *padding], axis=1)

@@ -13,6 +13,11 @@ def example_keys(
     return jax.vmap(lambda row: jax.random.fold_in(step_key, row))(rows)
 
 
+def batch_key(seed: UInt32[Array, ""] | int, step: Int[Array, ""] | int) -> PRNGKeyArray:
+    """A key for the step's batch as a whole: that of a row which no batch has."""
+    return example_keys(seed, step, np.array([2**31 - 1]))[0]
+
+
 def split_views(keys: PRNGKeyArray, patches: int, view_patches: int) -> Int[Array, "batch 2 view_patches"]:
     """Shuffles each image's patches. The first run is view A, the next is view B, and the rest are hidden."""
     order = jax.vmap(lambda key: jax.random.permutation(key, patches))(keys)

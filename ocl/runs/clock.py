@@ -41,6 +41,7 @@ class Clock:
         self.phase = "startup"
         self.step = 0  # the last one that has finished
         self.ticks = 0  # rises with every sign of progress
+        self.under_way = False  # until a step has finished, data workers and collectives may still be starting
         self.on_peers = False  # blocked on the other processes, and so not the cause of a stall
         self._since = time.monotonic() - age
         self._seconds = dict.fromkeys(PHASES, 0.0)

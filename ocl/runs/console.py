@@ -4,13 +4,16 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ocl.errors import OclError, StoppedError
+
+Item = TypeVar("Item")
 
 ERROR_PREFIX = "ocl: error: "
 _LINE_SECONDS = 10.0
@@ -63,12 +66,21 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
+def hours(value: float) -> str:
+    return f"{value:,.1f}" if value >= 100 else f"{value:.3g}" if value >= 0.001 else f"{value:.4f}"
+
+
+def cost_in_words(cost: Mapping[str, Any]) -> str:
+    names = {"wall_hours": "wall-clock hours", "device_hours": "device-hours", "gpu_hours": "GPU-hours"}
+    return ", ".join(f"{hours(cost[key])} {name}" for key, name in names.items() if cost[key] or key != "gpu_hours")
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
 
 
 _FORMATS = {"loss": "loss {:.4f}", "images_per_second": "{:,.0f} images/s", "knn_top1": "kNN {:.1f}%"}
-_FORMATS |= {"rankme": "RankMe {:.1f}"}
+_FORMATS |= {"rankme": "RankMe {:.1f}", "top1": "top-1 {:.1f}%"}
 
 
 def describe(row: Mapping[str, float]) -> str:
@@ -101,8 +113,27 @@ class ProgressDisplay:
         if row:
             self._latest = describe({name: row[name] for name in ("loss", "images_per_second") if name in row})
             line_is_due = not self._on_terminal and time.monotonic() - self._last_line >= _LINE_SECONDS
-            if "rankme" in row or line_is_due:
+            if "rankme" in row or "top1" in row or line_is_due:
                 self._last_line = time.monotonic()
                 log.info("step %*d/%d  %s%s", len(str(self._steps)), step, self._steps, describe(row), left)
         if self._on_terminal:
             self._bar.update(self._task, completed=step, description=self._latest + left)
+
+
+def with_progress(
+    items: Iterable[Item], total: int, doing: str, size: Callable[[Item], int] = lambda item: 1
+) -> Iterator[Item]:
+    """Passes `items` on, and shows how far their sizes have come towards `total`."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    on_terminal, done = sys.stderr.isatty(), 0
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task, began = bar.add_task(doing, total=total), time.monotonic()
+    last_line = began
+    with bar if on_terminal else contextlib.nullcontext():
+        for item in items:
+            yield item
+            done, now = min(done + size(item), total), time.monotonic()
+            bar.update(task, completed=done)
+            if not on_terminal and done and now - last_line >= _LINE_SECONDS:
+                last_line = now
+                log.info("%s: %d of %d, %s left", doing, done, total, duration((now - began) / done * (total - done)))

@@ -71,7 +71,7 @@ def own_cost(attempts: Sequence[Attempt]) -> dict[str, Any]:
 
 def cost_with_inheritance(attempts: Sequence[Attempt], parent: Parent | None) -> dict[str, float]:
     own = own_cost(attempts)
-    return {name: own[name] + (parent.cost[name] if parent else 0) for name in INHERITED}
+    return {name: own[name] + (parent.cost[name] if parent and parent.cost else 0) for name in INHERITED}
 
 
 def account(run: RunFolder) -> dict[str, Any]:

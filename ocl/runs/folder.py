@@ -28,12 +28,12 @@ class Parent:
 
     kind: str  # `fork` for the full state, `init` for the encoder's weights
     path: str
-    step: int
-    cost: dict[str, float]
+    step: int | None  # None for weights that ocl did not train, as is their cost
+    cost: dict[str, float] | None
 
     @property
     def first_step(self) -> int:
-        return self.step if self.kind == "fork" else 0
+        return (self.step or 0) if self.kind == "fork" else 0
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ class RunFolder:
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"
         self.ledger = self.path / "ledger.jsonl"
+        self.damaged = self.path / "damaged.jsonl"
+        self.scores = self.path / "scores"
         self.tensorboard = self.path / "tensorboard"
         self.logs = self.path / "logs"
         self.indexes = self.path / "index"
@@ -87,9 +89,12 @@ class RunFolder:
     def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
         """A run that has at least been submitted or begun."""
         run = cls(path)
-        if not run.lock.exists() and not run._saved():
+        if not run.is_run():
             raise InputError(f"{path} is not a run folder." if run.path.exists() else f"{path} does not exist.")
         return run
+
+    def is_run(self) -> bool:
+        return self.lock.exists() or self._saved() is not None
 
     def record(self) -> Record | None:
         """None until a run has passed its checks here. A folder that holds something else is an error."""

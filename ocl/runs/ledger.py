@@ -38,7 +38,7 @@ class Attempt:
     peak_tflops: float | None = None  # of one device
     nominal_flops_per_step: int = 0
     executed_flops_per_step: int = 0
-    knn_split: str | None = None  # what the monitor scored on
+    scored_split: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     outcome: str | None = None  # None while it runs, and for ever if it is killed
     reason: str | None = None

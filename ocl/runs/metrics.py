@@ -1,10 +1,9 @@
 """metrics.jsonl, and the same numbers for TensorBoard."""
 
-import json
 import time
 from collections.abc import Mapping
 
-from ocl.runs.files import read_rows, write_rows
+from ocl.runs.files import append_row, read_rows, write_rows
 from ocl.runs.folder import RunFolder
 
 
@@ -22,8 +21,7 @@ class MetricsLog:
         self._event(step=first_new, session_log={"status": SessionLog.START})
 
     def write(self, row: Mapping[str, float]) -> None:
-        with self._path.open("a") as file:
-            file.write(json.dumps(row) + "\n")
+        append_row(self._path, row)
         values = [{"tag": name, "simple_value": value} for name, value in row.items() if name != "step"]
         self._event(step=row["step"], summary={"value": values})
 

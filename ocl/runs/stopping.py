@@ -15,6 +15,7 @@ from ocl.runs.folder import RunFolder
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 CANCELLED = "it was cancelled"
 OVER_BUDGET = "it reached train.max_device_hours"
+TOO_DAMAGED = "the share of damaged files passed data.max_damaged"
 
 
 def request_stop(run: RunFolder, reason: str) -> None:

@@ -1,6 +1,7 @@
 """The other ranks' side of an attempt. They read the run folder, and write nothing."""
 
 import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ocl.cluster import agreement
@@ -34,13 +35,17 @@ class Follower:
         record, checkpoint = Record.from_json(briefing["record"]), briefing["checkpoint"]
         own = self.settings.flat()
         settings = record.settings.replace({key: own[key] for key in agreement.PER_HOST})
-        inputs = Inputs.open(settings, run.read_index("data"), record.data, run.read_index("eval"))
+        inputs = Inputs.resume(settings, run, record, run.read_index("eval"))
         team.gather(None)
         clock.step = record.first_step if checkpoint is None else checkpoint
         # Rank 0 reads the same numbers, and reports a divergence once its last checkpoint is written.
         with contextlib.suppress(DivergedError):
-            Trainer(inputs, devices, briefing["hosts"], clock, self.stop).run(
+            Trainer(inputs, devices, briefing["hosts"], clock, self.stop, self._note).run(
                 run, record, checkpoint, saver=None, reporter=None
             )
         clock.on_peers = True
         return None
+
+    def _note(self, use: str, damaged: Iterable[Sequence[str]]) -> None:
+        if damaged:
+            self.team.send(note=[use, damaged])

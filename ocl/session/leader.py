@@ -2,24 +2,29 @@
 
 import contextlib
 import shutil
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from ocl import preflight
 from ocl.cluster.status import job_state
 from ocl.cluster.team import Team
-from ocl.config.settings import Settings
+from ocl.config.settings import FINETUNE, LINEAR, Settings
+from ocl.data.pixels import PixelFormat
 from ocl.errors import DivergedError, InputError, OclError, StoppedError
 from ocl.runs import cost, lock
 from ocl.runs.clock import Clock
 from ocl.runs.console import ProgressDisplay, also_logging_to, counted, log
+from ocl.runs.damaged import DamageLog
 from ocl.runs.folder import Record, RunFolder
 from ocl.runs.ledger import Recorder
 from ocl.runs.metrics import MetricsLog
-from ocl.runs.stopping import OVER_BUDGET, StopRequest, requested_stop
+from ocl.runs.stopping import OVER_BUDGET, TOO_DAMAGED, StopRequest, requested_stop
 from ocl.runs.versions import versions
 
 if TYPE_CHECKING:
     from ocl.session.trainer import Trainer
+
+_STEPS_AHEAD = 3  # batches are taken before the steps in flight have finished
 
 
 class Leader:
@@ -36,6 +41,7 @@ class Leader:
         self._held = held
         self._recorder: Recorder | None = None
         self._accepted = False
+        self._damage = DamageLog(run)
         self._folder_existed, self._folder_was_ours = run.path.exists(), run.lock.exists()
 
     def open(self, record: Record | None, fork: str | None) -> None:
@@ -47,11 +53,11 @@ class Leader:
         preflight.check_budget(settings, run)
         # A resume's data is checked before anything is written. Listing new data and verifying a checkpoint can
         # take minutes, and that time belongs in the ledger.
-        checked = preflight.Inputs.of_run(settings, run, record) if record else None
+        checked = preflight.Inputs.resume(settings, run, record) if record else None
         self._clock.step = run.checkpoints.latest() or 0
         self._recorder = Recorder(run, self._clock, settings.train.batch_size)
-        self._inputs, self._is_new = checked or preflight.Inputs.open(settings), record is None
-        self._parent = record.parent if record else preflight.find_parent(self._inputs, fork)
+        self._inputs, self._is_new = checked or preflight.Inputs.start(settings, fork), record is None
+        self._parent = self._inputs.parent
         self._checkpoint = run.checkpoints.newest_whole()
         beginning = self._parent.first_step if self._parent else 0
         self._recorder.start_at(beginning if self._checkpoint is None else self._checkpoint)
@@ -70,7 +76,8 @@ class Leader:
         self._team.gather(None)  # every rank sees the folder
         devices = connect(self._team.member, self._settings)
         attempt.devices, attempt.device_kind, attempt.platform = devices.count, devices.kind, devices.platform
-        trainer = Trainer(inputs, devices, attempt.hosts, self._clock, self._stop)
+        trainer = Trainer(inputs, devices, attempt.hosts, self._clock, self._stop, self._note)
+        self._team.on_note = self._note
         record = Record(trainer.settings, inputs.schedule, inputs.fingerprint, attempt.versions, self._parent)
         self._brief_followers(record)
         self._accept(record, trainer)
@@ -97,6 +104,15 @@ class Leader:
                 if not self._folder_existed:
                     self._run.path.rmdir()
 
+    def _note(self, use: str, damaged: Iterable[Sequence[str]]) -> None:
+        """Any rank's damaged files. The other ranks' arrive on the threads of their links."""
+        self._damage.note(use, damaged)
+        assert self._recorder is not None
+        attempt, examples = self._recorder.attempt, self._inputs.schedule.examples
+        read = (self._clock.step + _STEPS_AHEAD - attempt.first_step) * attempt.batch_size
+        if self._damage.too_many(self._settings.data.max_damaged, examples, read):
+            self._stop.reason = self._stop.reason or TOO_DAMAGED
+
     def _reason_to_stop(self) -> str | None:
         assert self._recorder is not None
         spent = preflight.over_budget(self._settings, self._recorder.attempts())
@@ -106,8 +122,8 @@ class Leader:
         inputs, run = self._inputs, self._run
         if self._is_new:
             run.write_index("data", inputs.dataset.source.index)
-        if inputs.eval_source and self._team.links:
-            run.write_index("eval", inputs.eval_source.index)
+        if inputs.eval_index:
+            run.write_index("eval", inputs.eval_index)
         self._team.share({"record": record.to_json(), "checkpoint": self._checkpoint, "hosts": self._team.hosts()})
         with self._clock.waiting_for_peers():
             self._team.gather(None)  # every rank has the same data
@@ -122,22 +138,32 @@ class Leader:
         run.checkpoints.clear_after(self._checkpoint)
         attempt.peak_tflops = trainer.peak_tflops
         attempt.nominal_flops_per_step, attempt.executed_flops_per_step = trainer.flops
-        attempt.knn_split = probe.split if probe and probe.bank else None
+        attempt.scored_split = probe.split if probe and probe.bank else None
+        attempt.batch_size = record.settings.train.batch_size
+        self._introduce(record, trainer)
 
+    def _introduce(self, record: Record, trainer: "Trainer") -> None:
+        assert self._recorder is not None
+        attempt, probe = self._recorder.attempt, self._inputs.probe
         settings, shape = record.settings, trainer.backbone.shape
         log.info(
-            "Training a ViT of %s parameters on %s of %s (%s, %s) for %s of %d.",
+            "%s a ViT of %s parameters on %s of %s (%s, %s) for %s of %d.",
+            {FINETUNE: "Fine-tuning", LINEAR: "Training a linear probe of"}.get(settings.objective.name, "Training"),
             f"{shape.parameters:,}",
             counted(record.schedule.examples, "image"),
             settings.data.source,
             f"split {settings.data.split}",
-            "grey" if shape.channels == 1 else "RGB",
+            PixelFormat.of(settings.data),
             counted(record.schedule.steps, "step"),
             settings.train.batch_size,
         )
         devices = counted(attempt.devices, f"{attempt.device_kind} device")
         log.info("Using %s in %s, with %s.", devices, counted(len(attempt.hosts), "process"), settings.model.dtype)
-        if probe and probe.bank:
+        if settings.supervised and probe:
+            log.info("The last step is scored on %s (split %s).", counted(len(probe.whole), "image"), probe.split)
+        elif settings.supervised:
+            log.warning("No labelled held-out split, so no score: start with data.holdout=0.2 to get one.")
+        elif probe and probe.bank:
             source = settings.eval.source or settings.data.source
             scored = counted(len(probe.queries), "image")
             log.info(
@@ -167,12 +193,16 @@ class Leader:
             reporter = Reporter(record.settings, steps, self._clock, metrics, display)
             trainer.run(run, record, self._checkpoint, saver, reporter)
 
-    def _stopped(self, record: Record) -> StoppedError:
+    def _stopped(self, record: Record) -> OclError:
         reason = self._stop.reason or "another rank received a signal"
+        stopped = f"Saved and stopped at step {self._clock.step} of {record.schedule.steps}, because {reason}"
+        if reason == TOO_DAMAGED:
+            return InputError(
+                f"{stopped} ({self._settings.data.max_damaged:g}): {self._run.damaged} names "
+                f"{len(self._damage.replaced):,}. Repair them or raise that setting, and run the same command again."
+            )
         then = "Raise that to continue" if reason == OVER_BUDGET else "The same command continues it"
-        return StoppedError(
-            f"Saved and stopped at step {self._clock.step} of {record.schedule.steps}, because {reason}. {then}."
-        )
+        return StoppedError(f"{stopped}. {then}.")
 
     def _diverged(self, error: DivergedError) -> DivergedError:
         good = self._run.checkpoints.latest()

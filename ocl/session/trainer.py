@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,19 +12,25 @@ from ocl.cluster.member import Member
 from ocl.config.settings import Settings
 from ocl.config.validate import check_devices
 from ocl.data.loader import batches
+from ocl.data.pixels import PixelFormat
+from ocl.encoders.find import name_of
+from ocl.encoders.load import load_model
 from ocl.errors import InputError
-from ocl.evaluate.monitor import Monitor
+from ocl.evaluate.monitor import ClassifierMonitor, EncoderMonitor, SharedPass
 from ocl.model.backbone import Backbone
 from ocl.model.shape import step_flops
+from ocl.objectives.base import Batch
+from ocl.objectives.classify import Classifier
 from ocl.objectives.table import OBJECTIVES
 from ocl.preflight import Inputs
 from ocl.runs.clock import Clock
 from ocl.runs.console import counted
+from ocl.runs.damaged import Note
 from ocl.runs.folder import Record, RunFolder, find_checkpoint
 from ocl.runs.stopping import StopRequest
 from ocl.train import mesh, storage
 from ocl.train.feed import Feed
-from ocl.train.loop import Loop
+from ocl.train.loop import Loop, Monitor
 from ocl.train.reporter import Reporter
 from ocl.train.step import Step, TrainState, make_step
 
@@ -47,10 +54,10 @@ def connect(member: Member, settings: Settings) -> mesh.Devices:
 
 class Trainer:
     def __init__(
-        self, inputs: Inputs, devices: mesh.Devices, hosts: list[str], clock: Clock, stop: StopRequest
+        self, inputs: Inputs, devices: mesh.Devices, hosts: list[str], clock: Clock, stop: StopRequest, note: Note
     ) -> None:
         """Makes the choices that depend on the devices, and checks them. Nothing compiles yet."""
-        self._inputs, self._devices, self._clock, self._stop = inputs, devices, clock, stop
+        self._inputs, self._devices, self._clock, self._stop, self._note = inputs, devices, clock, stop, note
         self._neighbours = hosts.count(socket.gethostname())
         settings = inputs.dataset.settings
         check_devices(settings, devices.count)
@@ -60,7 +67,9 @@ class Trainer:
         self.backbone = Backbone.of(settings, dtype, attention)
         self.flops = step_flops(settings, attention)
         self.peak_tflops = settings.log.peak_tflops or mesh.peak_tflops(devices.kind)
-        self._objective = OBJECTIVES[settings.objective.name](settings, self.backbone)
+        self._objective = OBJECTIVES[settings.objective.name](
+            settings, self.backbone, len(inputs.dataset.source.classes)
+        )
 
     def parameter_overview(self) -> str:
         shapes = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in self.backbone.weight_shapes.items()}
@@ -77,39 +86,45 @@ class Trainer:
         settings, devices, clock, inputs = self.settings, self._devices, self._clock, self._inputs
         steps, rows = range(clock.step, inputs.schedule.steps), devices.own_rows(settings.train.batch_size)
         # The feed starts first, so that its workers start while the step compiles.
-        feed = Feed(
-            batches(inputs.dataset.train, settings, steps, rows, devices.choose_workers(settings, self._neighbours)),
-            devices,
-            clock,
-        )
+        workers = devices.choose_workers(settings, self._neighbours)
+        feed = Feed(batches(inputs.dataset.train, settings, steps, rows, workers), devices, clock, self._note)
         with contextlib.closing(feed):
             state = devices.replicate(self._first_state(run, record, checkpoint))
             if saver and record.parent and checkpoint is None:  # the parent may prune its checkpoint, or move
                 with clock.during("saving"):
                     saver.save(state, clock.step, milestone=False)
             with clock.during("compiling"):
-                step, monitor = self._compile(state), None
-                if inputs.probe:
-                    monitor = Monitor(
-                        inputs.probe, settings, self.backbone, devices, clock, scores=reporter is not None
-                    )
+                step, monitor = self._compile(state), self._monitor(state, scores=reporter is not None)
             loop = Loop(settings, inputs.schedule, devices, step, feed, monitor, clock, self._stop, saver, reporter)
-            loop.run(state, monitor_first=clock.step == record.first_step)
+            loop.run(state, monitor_first=clock.step == record.first_step and not settings.supervised)
 
     def _first_state(self, run: RunFolder, record: Record, checkpoint: int | None) -> TrainState:
+        parent = record.parent
         if checkpoint is not None:
             return storage.read_state(run.checkpoints.state(checkpoint))
-        if record.parent is None:
+        if parent is None:
             return TrainState.fresh(self._objective.initial_params())
-        parent, _, step = find_checkpoint(f"{record.parent.path}@{record.parent.step}")
-        if record.parent.kind == "fork":
-            return storage.read_state(parent.checkpoints.state(step))
-        encoder = storage.read_encoder(parent.checkpoints.state(step), self.backbone.weight_shapes)
-        return TrainState.fresh(self._objective.initial_params() | {"encoder": encoder})
+        if parent.kind == "fork":
+            folder, _, step = find_checkpoint(f"{parent.path}@{parent.step}")
+            return storage.read_state(folder.checkpoints.state(step))
+        model = load_model(name_of(parent), self.settings.model.heads)
+        return TrainState.fresh(self._objective.initial_params(model.weights_for(self.backbone.shape)))
 
     def _compile(self, state: TrainState) -> Step:
-        settings, shape = self.settings, self.backbone.shape
-        images = (settings.train.batch_size, shape.image_size, shape.image_size, shape.channels)
-        arguments = [(images, np.uint8), ((), np.uint32), ((self._devices.count,), np.bool_)]
-        step = make_step(self._objective, self._devices, settings.train, self._inputs.schedule)
-        return step.lower(state, *(jax.ShapeDtypeStruct(*argument) for argument in arguments)).compile()
+        size, shape = self.settings.train.batch_size, self.backbone.shape
+        spec: Any = jax.ShapeDtypeStruct
+        pixels = PixelFormat.of(self.settings.data)
+        images = spec((size, shape.image_size, shape.image_size, shape.channels), pixels.dtype)
+        batch, votes = Batch(images, spec((size,), np.int32)), spec((self._devices.count,), np.bool_)
+        step = make_step(self._objective, self._devices, self._inputs.schedule)
+        return step.lower(state, batch, spec((), np.uint32), votes).compile()
+
+    def _monitor(self, state: TrainState, scores: bool) -> Monitor | None:
+        probe, objective = self._inputs.probe, self._objective
+        if probe is None:
+            return None
+        context = state.params, self.settings, self._devices, self._clock, self._note
+        if isinstance(objective, Classifier):
+            return ClassifierMonitor(probe, SharedPass(objective.predict, *context), self._inputs.schedule.steps)
+        embed = SharedPass(lambda params, images: self.backbone.embed(params["encoder"], images), *context)
+        return EncoderMonitor(probe, embed, scores)

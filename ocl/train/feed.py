@@ -5,10 +5,11 @@ import queue
 import threading
 from collections.abc import Callable, Generator
 
-import jax
-
-from ocl.data.loader import Batch
+from ocl.data.loader import Rows
+from ocl.data.reading import Damage
+from ocl.objectives.base import Batch
 from ocl.runs.clock import Clock
+from ocl.runs.damaged import TRAINING, Note
 from ocl.train.mesh import Devices
 
 _AHEAD = 2
@@ -16,26 +17,28 @@ _CLOSE_SECONDS = 30.0  # enough for workers to finish starting, but not for ever
 
 
 class Feed:
-    def __init__(self, batches: Generator[Batch, None, None], devices: Devices, clock: Clock) -> None:
-        self._clock = clock
-        self._ready: queue.Queue[jax.Array | Exception] = queue.Queue(_AHEAD)
+    def __init__(self, batches: Generator[Rows, None, None], devices: Devices, clock: Clock, note: Note) -> None:
+        self._clock, self._note = clock, note
+        self._ready: queue.Queue[tuple[Batch, list[Damage]] | Exception] = queue.Queue(_AHEAD)
         self._closed = False
         self._thread = threading.Thread(target=self._fill, args=(batches, devices), name="feed", daemon=True)
         self._thread.start()
 
-    def take(self, devices_idle: Callable[[], bool]) -> jax.Array:
+    def take(self, devices_idle: Callable[[], bool]) -> Batch:
         """The next batch. The wait counts as waiting for input only while the devices have nothing to do."""
         try:
             while True:
                 try:
-                    batch = self._ready.get(timeout=0.001)
+                    ready = self._ready.get(timeout=0.001)
                     break
                 except queue.Empty:
                     self._clock.enter("input" if devices_idle() else "steps")
         finally:
             self._clock.enter("steps")
-        if isinstance(batch, Exception):
-            raise batch
+        if isinstance(ready, Exception):
+            raise ready
+        batch, damaged = ready
+        self._note(TRAINING, damaged)
         return batch
 
     def close(self) -> None:
@@ -44,12 +47,12 @@ class Feed:
             self._ready.get_nowait()  # makes room for the batch that the thread is holding
         self._thread.join(_CLOSE_SECONDS)
 
-    def _fill(self, batches: Generator[Batch, None, None], devices: Devices) -> None:
+    def _fill(self, batches: Generator[Rows, None, None], devices: Devices) -> None:
         try:
             with contextlib.closing(batches):
-                for batch in batches:
+                for images, labels, damaged in batches:
                     if self._closed:
                         break
-                    self._ready.put(devices.shard(batch))
+                    self._ready.put((Batch(devices.shard(images), devices.shard(labels)), damaged))
         except Exception as error:
             self._ready.put(error)

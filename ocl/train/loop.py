@@ -10,7 +10,7 @@ import numpy as np
 
 from ocl.config.schedule import Schedule, due
 from ocl.config.settings import Settings
-from ocl.errors import DivergedError, InputError
+from ocl.errors import DivergedError, OclError
 from ocl.model.backbone import Weights
 from ocl.runs.clock import Clock
 from ocl.runs.stopping import StopRequest
@@ -55,11 +55,11 @@ class Loop:
         # A lone process needs no vote, and so stops without another step.
         while sent < self._end and not (self.stop.reason and devices.processes == 1):
             try:
-                images = self.feed.take(self._devices_idle)
-            except InputError:
-                self._finish(state)  # an unreadable image costs no finished step
+                batch = self.feed.take(self._devices_idle)
+            except OclError:
+                self._finish(state)  # data that cannot be read costs no finished step
                 raise
-            state, outputs = self.step(state, images, seed, votes[self.stop.reason is not None])
+            state, outputs = self.step(state, batch, seed, votes[self.stop.reason is not None])
             jax.copy_to_host_async(outputs)
             self._in_flight.append(outputs)
             sent += 1
@@ -82,6 +82,7 @@ class Loop:
     def _read_oldest(self) -> dict[str, float]:
         values = {name: float(value) for name, value in self._in_flight.popleft()._asdict().items()}
         self.clock.step += 1
+        self.clock.under_way = True
         self.clock.tick()
         if values.pop("stop"):
             # No process sends more than LAG further steps before it reads this vote, so all can end there.

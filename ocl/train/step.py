@@ -10,11 +10,11 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from ocl.config.schedule import Schedule
-from ocl.config.settings import TrainSettings
-from ocl.model.backbone import Images, Weights
-from ocl.objectives.table import Objective
-from ocl.objectives.views import example_keys
+from ocl.model.backbone import Weights
+from ocl.objectives.base import Batch, Objective, Parts
+from ocl.objectives.views import batch_key, example_keys
 from ocl.train.mesh import BATCH, WHOLE, Devices
+from ocl.train.optimisers import OPTIMISERS
 
 
 class TrainState(NamedTuple):
@@ -22,7 +22,7 @@ class TrainState(NamedTuple):
 
     step: Any
     params: Weights
-    mu: Weights  # Adam's moments
+    mu: Weights  # the optimiser's moments
     nu: Weights
 
     @classmethod
@@ -39,46 +39,54 @@ class Outputs(NamedTuple):
 
 
 Seed = UInt32[Array, ""]
-Step = Callable[[TrainState, Images, Seed, Bool[Array, " devices"]], tuple[TrainState, Outputs]]
+Step = Callable[[TrainState, Batch, Seed, Bool[Array, " devices"]], tuple[TrainState, Outputs]]
 
 
 def batch_loss(
-    objective: Objective, devices: Devices, params: Weights, images: Images, seed: Seed, step: Int[Array, ""]
-) -> Float[Array, ""]:
-    """Each device encodes its own rows, so only outputs and gradients ever pass between devices."""
+    objective: Objective, devices: Devices, params: Weights, batch: Batch, seed: Seed, step: Int[Array, ""]
+) -> tuple[Float[Array, ""], Parts]:
+    """Each device encodes its own rows, so only outputs and gradients pass between devices, unless inputs are mixed."""
 
-    def forward(params: Weights, images: Images, rows: Int[Array, " batch"], seed: Seed, step: Array) -> Array:
-        return objective.forward(params, images, example_keys(seed, step, rows))
+    def forward(params: Weights, inputs: Any, rows: Int[Array, " batch"], seed: Seed, step: Array) -> Any:
+        return objective.forward(params, inputs, example_keys(seed, step, rows))
 
     # cuDNN's attention has no rule for the check of varying axes.
     specs = (WHOLE, BATCH, BATCH, WHOLE, WHOLE)
     sharded = jax.shard_map(forward, mesh=devices.mesh, in_specs=specs, out_specs=BATCH, check_vma=False)
-    return objective.loss(sharded(params, images, jnp.arange(len(images)), seed, step))
+    inputs = objective.inputs(batch, batch_key(seed, step))
+    return objective.loss(params, sharded(params, inputs, jnp.arange(len(batch.images)), seed, step))
 
 
-def make_step(objective: Objective, devices: Devices, train: TrainSettings, schedule: Schedule) -> Any:
-    """The jitted `Step`: AdamW on the objective's loss. It consumes the state that it is given."""
-    rate_at = optax.warmup_cosine_decay_schedule(0.0, schedule.learning_rate, schedule.warmup_steps, schedule.steps)
-    adam = optax.scale_by_adam(b1=0.9, b2=0.95)
-    decay = optax.add_decayed_weights(train.weight_decay, mask=_decayed)
+def make_step(objective: Objective, devices: Devices, schedule: Schedule) -> Any:
+    """The jitted `Step`: one update on the objective's loss. It consumes the state that it is given."""
+    train, peak = objective.settings.train, schedule.learning_rate
+    final = min(objective.final_rate, peak)
+    rate_at = optax.warmup_cosine_decay_schedule(0.0, peak, schedule.warmup_steps, schedule.steps, final)
 
-    def step(
-        state: TrainState, images: Images, seed: Seed, votes: Bool[Array, " devices"]
-    ) -> tuple[TrainState, Outputs]:
-        loss, grads = jax.value_and_grad(batch_loss, argnums=2)(
-            objective, devices, state.params, images, seed, state.step
+    def step(state: TrainState, batch: Batch, seed: Seed, votes: Bool[Array, " devices"]) -> tuple[TrainState, Outputs]:
+        (loss, measured), grads = jax.value_and_grad(batch_loss, argnums=2, has_aux=True)(
+            objective, devices, state.params, batch, seed, state.step
         )
-        grad_norm, rate = optax.tree.norm(grads), rate_at(state.step)
+        grads = {
+            part: {name: grad for name, grad in named.items() if objective.rate_scale(part, name)}
+            for part, named in grads.items()
+        }
+        grad_norm, rate = optax.tree.norm(grads), jnp.asarray(rate_at(state.step))
         if train.clip_norm is not None:
             grads = optax.tree.scale(jnp.minimum(1.0, train.clip_norm / grad_norm), grads)
-        updates, moments = adam.update(grads, optax.ScaleByAdamState(state.step, state.mu, state.nu))
-        updates, _ = decay.update(updates, decay.init(state.params), state.params)
-        params = optax.apply_updates(state.params, optax.tree.scale(-rate, updates))
-        return TrainState(state.step + 1, params, moments.mu, moments.nu), Outputs(loss, grad_norm, rate, votes.any())
+        return _updated(objective, state, grads, rate, measured), Outputs(loss, grad_norm, rate, votes.any())
 
     whole, rows = devices.everywhere, devices.by_row
     return jax.jit(step, in_shardings=(whole, rows, whole, rows), out_shardings=whole, donate_argnums=0)
 
 
-def _decayed(params: Weights) -> Any:
-    return jax.tree.map_with_path(lambda path, _: not path[-1].key.endswith((".bias", ".scale")), params)
+def _updated(objective: Objective, state: TrainState, grads: Parts, rate: Array, measured: Parts) -> TrainState:
+    params, mu, nu = ({part: dict(named) for part, named in tree.items()} for tree in state[1:])
+    optimiser = OPTIMISERS[objective.optimiser]
+    for part, named in grads.items():
+        for name, grad in named.items():
+            weight, decay = params[part][name], objective.settings.train.weight_decay * objective.decays(name)
+            moments = mu[part][name], nu[part][name]
+            direction, (mu[part][name], nu[part][name]) = optimiser(objective, weight, grad, moments, state.step, decay)
+            params[part][name] = weight - rate * objective.rate_scale(part, name) * direction
+    return TrainState(state.step + 1, params | measured, mu, nu)

@@ -4,8 +4,10 @@ Every device holds the whole state, so one process writes it, from host memory, 
 checkpoint therefore knows nothing of the devices that made it, and no save waits on another host.
 """
 
+import functools
 import logging
 import shutil
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from rich import filesize
 
 from ocl.config.settings import CheckpointSettings
 from ocl.errors import DivergedError, OclError
@@ -33,11 +36,24 @@ def read_state(path: Path) -> TrainState:
     return TrainState(**_checkpointer().restore(path))
 
 
-def read_encoder(path: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """The encoder's weights alone, which are a third of a checkpoint."""
-    wanted = {"params": {"encoder": {name: np.empty(shape, np.float32) for name, shape in shapes.items()}}}
-    restored = _checkpointer().restore(path, ocp.args.PyTreeRestore(wanted, partial_restore=True))
-    return restored["params"]["encoder"]
+def read_params(path: Path) -> dict[str, dict[str, np.ndarray]]:
+    """The weights alone, which are a third of a checkpoint."""
+    checkpointer = _checkpointer()
+    saved = checkpointer.metadata(path).item_metadata.tree["params"]
+    wanted = {"params": jax.tree.map(lambda leaf: np.empty(leaf.shape, np.float32), saved)}
+    return checkpointer.restore(path, ocp.args.PyTreeRestore(wanted, partial_restore=True))["params"]
+
+
+@functools.cache
+def _ignore_late_writes() -> None:
+    """When one write fails, Orbax closes its event loop, and each that is still under way prints a traceback."""
+    report = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if not (unraisable.exc_type is RuntimeError and str(unraisable.exc_value) == "Event loop is closed"):
+            report(unraisable)
+
+    sys.unraisablehook = hook
 
 
 class Saver:
@@ -45,6 +61,7 @@ class Saver:
         self, checkpoints: Checkpoints, policy: CheckpointSettings, cost: Callable[[], dict[str, float]]
     ) -> None:
         self._checkpoints, self._policy, self._cost = checkpoints, policy, cost
+        _ignore_late_writes()
         self._pool = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._last_time = time.monotonic()
@@ -86,7 +103,7 @@ class Saver:
                 shutil.disk_usage(folder.parent).free,
             )
             is_full = any(words in str(error) for words in ("No space left", "quota exceeded"))
-            cause = f"the disk or quota is full ({free / 1e6:,.1f} MB free, {needed / 1e6:,.1f} MB needed)"
+            cause = f"the disk or quota is full ({filesize.decimal(free)} free, {filesize.decimal(needed)} needed)"
             raise OclError(
                 f"Cannot write the checkpoint of step {step} in {folder}: {cause if is_full else error}. "
                 "The earlier checkpoints are whole, and the same command resumes from them."

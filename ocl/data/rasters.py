@@ -1,0 +1,117 @@
+"""The files that Pillow would refuse or round: .npy, multi-band and deep TIFF, and 16-bit PNG."""
+
+import io
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ocl.config.settings import MAX_BANDS
+from ocl.data.pixels import Raster, with_gaps
+from ocl.errors import DamagedError
+
+MAX_PIXELS = 150_000_000
+MAX_VALUES = 4 * MAX_PIXELS
+
+NPY = b"\x93NUMPY"
+TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+_ORIENTATION, _GDAL_NODATA = 274, 42113
+_WHITE_IS_ZERO, _GREY, _RGB = 0, 1, 2  # a TIFF's photometric interpretation
+_PREMULTIPLIED, _ALPHA = 1, 2  # the meaning of its extra samples
+
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it logs each odd tag of each file, in every epoch
+
+
+def check_size(width: int, height: int, bands: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise DamagedError(f"its {width} x {height} pixels are over the limit of {MAX_PIXELS:,}")
+    if bands > MAX_BANDS or width * height * bands > MAX_VALUES:
+        raise DamagedError(
+            f"its {bands} bands of {width} x {height} are over the limit of {MAX_BANDS} bands and {MAX_VALUES:,} values"
+        )
+    if not width * height * bands:
+        raise DamagedError("it has no pixels")
+
+
+def bands_last(array: np.ndarray, band_axis: int) -> Raster:
+    if array.dtype.kind not in "buif":
+        raise DamagedError(f"its values are {array.dtype.name}, and not real numbers")
+    array = array[..., None] if array.ndim == 2 else np.moveaxis(array, band_axis, 2)
+    return array * np.uint8(255) if array.dtype == bool else array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _checked_band_axis(shape: Sequence[int], axis: int | None = None) -> int:
+    """Where a file does not say, the bands are the end that is not one of two equal sides, or else the shorter end."""
+    if len(shape) not in (2, 3):
+        raise DamagedError(f"its shape is {list(shape)}, and a tile has two or three axes")
+    sizes = [*shape, 1][:3]
+    if axis is None:
+        first = len(shape) == 3 and sizes[0] != sizes[1] and (sizes[1] == sizes[2] or sizes[0] < sizes[2])
+        axis = 0 if first else 2
+    bands = sizes.pop(axis)
+    check_size(sizes[1], sizes[0], bands)
+    return axis
+
+
+def read_npy(contents: bytes) -> Raster:
+    file, npy = io.BytesIO(contents), np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    axis = _checked_band_axis(read_header(file)[0])
+    file.seek(0)
+    return bands_last(np.load(file, allow_pickle=False), axis)
+
+
+def read_tiff(contents: bytes) -> tuple[Raster, int] | None:
+    """The values and the EXIF orientation, or None for an ordinary picture, which is Pillow's to read."""
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(contents)) as file:
+        if not file.pages:
+            raise DamagedError("it is cut short")
+        page: Any = file.pages.first
+        alpha = next((kind for kind in page.extrasamples[-1:] if kind in (_PREMULTIPLIED, _ALPHA)), None)
+        colours = page.samplesperpixel - bool(alpha)
+        is_picture = page.photometric > _RGB or colours == (3 if page.photometric == _RGB else 1)
+        stack = _stack_of_bands(file)
+        if stack:
+            axis = _checked_band_axis(stack.shape, stack.axes.index("C") if "C" in stack.axes else None)
+        elif is_picture and page.sampleformat == 1 and (np.max(page.bitspersample) <= 8 or page.photometric > _RGB):
+            return None
+        else:
+            axis = _checked_band_axis(page.shape, page.axes.index("S") if "S" in page.axes else None)
+        raster = bands_last((stack or page).asarray(maxworkers=1), axis)
+        nodata, orientation = page.tags.valueof(_GDAL_NODATA), page.tags.valueof(_ORIENTATION, 1)
+    if raster.dtype == np.uint16 and is_picture and not stack:
+        raster = 65535 - raster if page.photometric == _WHITE_IS_ZERO else raster
+        raster = _on_white(raster, alpha == _PREMULTIPLIED) if alpha else raster
+    if nodata is not None and not math.isnan(marker := float(str(nodata).replace(",", "."))):
+        raster = with_gaps(raster, marker) if (raster == marker).any() else raster
+    return raster, orientation
+
+
+def _stack_of_bands(file: Any) -> Any:
+    """tifffile, ImageJ and OME store a band to a page, and say so. The pages of any other file are its frames."""
+    if not (file.is_shaped or file.is_imagej or file.is_ome) or file.pages.first.samplesperpixel > 1:
+        return None
+    series = file.series[0]
+    return series if series.ndim == 3 and series.axes[0] in "CQ" else None
+
+
+def is_deep_png(contents: bytes) -> bool:
+    return contents.startswith(b"\x89PNG") and contents[24] == 16
+
+
+def read_png(contents: bytes) -> Raster:
+    import imagecodecs
+
+    raster = bands_last(imagecodecs.png_decode(contents), band_axis=2)
+    return _on_white(raster, premultiplied=False) if raster.shape[2] in (2, 4) else raster
+
+
+def _on_white(raster: Raster, premultiplied: bool) -> Raster:
+    opacity = raster[..., -1:] / np.float32(65535)
+    colours = raster[..., :-1] if premultiplied else raster[..., :-1] * opacity
+    return np.rint(colours + 65535 * (1 - opacity)).clip(0, 65535).astype(np.uint16)

@@ -1,0 +1,37 @@
+"""Fetching `hf:OWNER/NAME` from the Hugging Face hub, into its usual cache."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ocl.encoders.layouts.base import CONFIG
+from ocl.errors import InputError, OclError
+
+PREFIX = "hf:"
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+
+
+def download(name: str, check: Callable[[Path], object]) -> tuple[Path, str]:
+    """The model's folder, and its name with the commit. `check` sees the config before any weights are fetched."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    repository, _, revision = name.removeprefix(PREFIX).partition("@")
+    try:
+        folder = Path(hub.hf_hub_download(repository, CONFIG, revision=revision or None)).parent
+        check(folder)
+        for weights in _WEIGHTS:
+            hub.snapshot_download(repository, revision=revision or None, allow_patterns=["*config.json", weights])
+            if any(folder.glob(weights)):
+                break
+    except errors.HFValidationError:
+        raise InputError(f"{name} is not a name on the hub, which looks like hf:OWNER/NAME.") from None
+    except errors.LocalEntryNotFoundError as error:
+        raise OclError(
+            f"Cannot fetch {name}: the hub does not answer or refuses, and the cache has no copy. Run the command once "
+            "on a machine that has the network and the same HF_HOME, or name a folder with the model."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.EntryNotFoundError) as error:
+        raise InputError(f"The hub has no model {name} that you may read. A private one needs HF_TOKEN.") from error
+    except errors.HfHubHTTPError as error:
+        raise OclError(f"Cannot fetch {name}: {str(error).splitlines()[0]}") from error
+    return folder, f"{PREFIX}{repository}@{folder.name}"

@@ -1,0 +1,70 @@
+"""Files of tensors. Reading one never runs code from it."""
+
+import argparse
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ocl.encoders.model import Arrays
+from ocl.errors import InputError
+
+SAFETENSORS = "model.safetensors"
+_IN_A_FOLDER = (SAFETENSORS, "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
+
+
+def read_folder(folder: Path) -> Arrays:
+    files = next((found for pattern in _IN_A_FOLDER if (found := sorted(folder.glob(pattern)))), None)
+    if files is None:
+        raise InputError(f"{folder} has a config.json, but neither {SAFETENSORS} nor pytorch_model.bin.")
+    return {name: tensor for file in files for name, tensor in read_file(file)[0].items()}
+
+
+def read_file(path: Path) -> tuple[Arrays, Mapping[str, Any]]:
+    """The tensors, and the metadata that PyTorch keeps on a state dict."""
+    if path.suffix.lower() != ".safetensors":
+        return _read_torch(path)
+    import ml_dtypes  # noqa: F401  (it gives NumPy bfloat16)
+    import safetensors.numpy
+
+    try:
+        return safetensors.numpy.load_file(path), {}
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is damaged or cut short: {error}.") from error
+
+
+def write_safetensors(tensors: Arrays, folder: Path) -> None:
+    import safetensors.numpy
+
+    # Its own `save_file` makes the file private to its owner, and an export is for colleagues.
+    (folder / SAFETENSORS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
+
+
+def import_torch(purpose: str) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise InputError(f"{purpose} needs PyTorch. Install ocl with its torch extra.") from None
+    return torch
+
+
+def _read_torch(path: Path) -> tuple[Arrays, Mapping[str, Any]]:
+    torch = import_torch(f"Reading {path}")
+    try:
+        # Training scripts, MAE's among them, save their arguments beside the weights.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        asked = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if asked:
+            raise InputError(
+                f"{path} is a pickle that asks for {asked[1]}, and ocl runs no code from a file. If you trust it, load "
+                "it in PyTorch and save its state dict alone."
+            ) from None
+        raise InputError(f"{path} is not a PyTorch file of weights, or it is cut short.") from error
+    for key in ("model", "state_dict"):
+        saved = saved[key] if isinstance(saved, Mapping) and isinstance(saved.get(key), Mapping) else saved
+    named = saved.items() if isinstance(saved, Mapping) else ()
+    tensors = {str(name): value.detach().float().numpy() for name, value in named if torch.is_tensor(value)}
+    return tensors, getattr(saved, "_metadata", None) or {}

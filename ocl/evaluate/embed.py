@@ -1,0 +1,55 @@
+"""`ocl embed`: the features of a source, as an .npz file."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ocl.data import sources
+from ocl.data.examples import UNLABELLED
+from ocl.encoders.load import Encoder
+from ocl.errors import InputError
+from ocl.evaluate.features import extract
+from ocl.runs.files import replacing
+
+
+def check_out(out: Path, overwrite: bool) -> None:
+    if out.suffix.lower() != ".npz" or out.is_dir():
+        raise InputError(f"--out must name an .npz file, but is {out}.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} already exists. Add --overwrite to replace it.")
+    folder = next(filter(Path.exists, out.absolute().parents))
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"Cannot write {out}: {folder} is not a folder that you may write to.")
+
+
+def embed(encoder: Encoder, data: str, split: str | None, pool: str, out: Path) -> dict[str, Any]:
+    """Without a `split`, all of them. No array in the file needs a pickle."""
+    source = sources.open_source(data)
+    names = [sources.named_split(source, split, "--split")] if split else list(source.splits)
+    chosen = {name: source.splits[name] for name in names if len(source.splits[name])}
+    features = np.empty((sum(map(len, chosen.values())), encoder.width), np.float32)
+    paths: list[str] = []
+    splits, labels, skipped = [], [], []
+    for name, examples in chosen.items():
+        found = extract(encoder, examples, pool, f"Embedding {name}", features[len(paths) :])
+        paths += [examples.path(position) for position in found.positions.tolist()]
+        splits += [name] * len(found.labels)
+        labels += found.labels.tolist()
+        skipped += found.skipped
+    arrays: dict[str, Any] = {"features": features[: len(paths)], "paths": np.array(paths), "splits": np.array(splits)}
+    if any(label != UNLABELLED for label in labels):
+        arrays |= {"labels": np.array(labels), "classes": np.array(source.classes)}
+    arrays["skipped"] = np.array([damage.path for damage in skipped], str)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as file:
+        np.savez(file, **arrays)
+    return {
+        "out": str(out),
+        "examples": len(paths),
+        "width": encoder.width,
+        "pool": pool,
+        "splits": list(chosen),
+        "skipped": [damage._asdict() for damage in skipped],
+    }

@@ -1,0 +1,32 @@
+"""An accuracy with its interval, and the results that `ocl eval` keeps in a run folder."""
+
+import hashlib
+import json
+from statistics import NormalDist
+from typing import Any
+
+from ocl.runs.files import read_json, write_json
+from ocl.runs.folder import RunFolder
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def accuracy(right: int, examples: int) -> dict[str, Any]:
+    """Top-1 in percent, with Wilson's 95% interval over the examples."""
+    centre = (right + _Z**2 / 2) / (examples + _Z**2)
+    reach = _Z * (right * (examples - right) / examples + _Z**2 / 4) ** 0.5 / (examples + _Z**2)
+    interval = [max(100 * (centre - reach), 0.0), min(100 * (centre + reach), 100.0)]
+    return {"top1": 100 * right / examples, "interval": interval, "examples": examples}
+
+
+def keep(run: RunFolder, result: dict[str, Any], question: Any) -> str:
+    """Asking the same `question` of the same checkpoint replaces the answer, and any other adds a file."""
+    digest = hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()[:8]
+    path = run.scores / f"{result['protocol']}-{result['step']}-{digest}.json"
+    run.scores.mkdir(exist_ok=True)
+    write_json(path, result)
+    return str(path)
+
+
+def kept(run: RunFolder, step: int) -> list[dict[str, Any]]:
+    return [read_json(path) for path in sorted(run.scores.glob(f"*-{step}-*.json"))]
