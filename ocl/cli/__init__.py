@@ -6,7 +6,7 @@ import traceback
 import typer
 
 from ocl import __version__
-from ocl.cli import costs, encoders, jobs, scoring, training
+from ocl.cli import costs, data, encoders, jobs, scoring, training
 from ocl.cli.arguments import TAKES_SETTINGS
 from ocl.errors import UnexpectedError, explain
 
@@ -22,6 +22,7 @@ app.command(context_settings=TAKES_SETTINGS)(training.pretrain)
 app.command(context_settings=TAKES_SETTINGS)(training.plan)
 app.command(context_settings=TAKES_SETTINGS)(training.preview)
 app.command()(training.recipes)
+app.add_typer(data.app)
 app.command(context_settings=TAKES_SETTINGS)(jobs.submit)
 app.command()(jobs.status)
 app.command()(jobs.cancel)

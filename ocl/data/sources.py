@@ -11,6 +11,7 @@ from ocl.data.digits import open_digits
 from ocl.data.examples import UNLABELLED, WHOLE, Examples, Index, Source, Subset, spread
 from ocl.data.folder import HELD_OUT_NAMES, TRAIN_NAMES, open_folder
 from ocl.data.order import epoch_order
+from ocl.data.packed import check_finished
 from ocl.data.tfds import find_prepared, newest_version, open_tfds
 from ocl.errors import InputError
 
@@ -32,7 +33,10 @@ def locate(name: str) -> Path | None:
     if not folder.is_dir():
         state = "is a file" if folder.exists() else "does not exist"
         raise InputError(f"The source {name} {state}. Give `digits`, an image folder, a TFDS folder or tfds:NAME.")
-    return newest_version(folder) or folder
+    if prepared := newest_version(folder):
+        return prepared
+    check_finished(folder)
+    return folder
 
 
 def open_source(name: str, index: Index | None = None) -> Source:

@@ -7,6 +7,7 @@ import os
 import re
 import resource
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from ocl.data import tfrecord
+from ocl.data import packed, tfrecord
 from ocl.data.examples import UNLABELLED, Example, Index, Source
 from ocl.data.reading import fetch, in_threads
 from ocl.errors import DamagedError, InputError
 
 _INFO = "dataset_info.json"
+_NAME = re.compile(r"(\w[\w+.-]*(?:/\w[\w+.-]*)?)(?::(\d+\.\d+\.\d+))?")
 
 
 def newest_version(folder: Path) -> Path | None:
@@ -33,17 +35,32 @@ def newest_version(folder: Path) -> Path | None:
 
 def find_prepared(name: str) -> Path:
     """The folder of `NAME`, `NAME/CONFIG` or `NAME:VERSION` in TFDS's data directory."""
-    data_dir = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
-    folder = data_dir / name.replace(":", "/")
-    if found := newest_version(folder):
+    if not (parts := _NAME.fullmatch(name)):
+        raise InputError(f"tfds:{name} is not of the form tfds:NAME, tfds:NAME/CONFIG or either with :1.2.3 after it.")
+    data_dir = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser().absolute()
+    stem, version = parts.groups("")
+    folder = data_dir / stem
+    if found := newest_version(folder / version):
         return found
-    configs = sorted(f"tfds:{name}/{child.name}" for child in folder.glob("*") if newest_version(child))
-    if configs:
-        raise InputError(f"tfds:{name} has configurations. Name one: {', '.join(configs)}.")
+    packed.check_finished(folder)
+    if configs := sorted(child.name for child in folder.glob("*") if _is_config(child, version)):
+        names = (f"tfds:{stem}/{config}{name.removeprefix(stem)}" for config in configs)
+        raise InputError(f"tfds:{name} has configurations. Name one: {', '.join(names)}.")
     raise InputError(
         f"The source tfds:{name} is not prepared in {data_dir}. Point data.source or TFDS_DATA_DIR at your copy, or "
-        f"install ocl's tfds-prepare extra and run: tfds build {shlex.quote(name)} --file_format=array_record"
+        f"install ocl's tfds-prepare extra and run: {_preparing_command(name, data_dir)}"
     )
+
+
+def _is_config(folder: Path, version: str) -> bool:
+    return not (folder / _INFO).is_file() and newest_version(folder / version) is not None
+
+
+def _preparing_command(name: str, data_dir: Path) -> str:
+    """Not `tfds build`, which cannot start without Apache Beam and mlcroissant."""
+    place = json.dumps(str(data_dir), ensure_ascii=False)  # in double quotes, which the shell's single ones leave alone
+    builder = f'tfds.builder("{name}", data_dir={place}, file_format="array_record")'
+    return shlex.join([sys.executable, "-c", f"import tensorflow_datasets as tfds; {builder}.download_and_prepare()"])
 
 
 class Records:
@@ -76,7 +93,7 @@ class Records:
                 data = self._reader(shard).read([record])[0]
             else:
                 data = tfrecord.read_record(shard, int(self._offsets[position]))
-            features = _example_type().FromString(data).features.feature
+            features = example_type().FromString(data).features.feature
             label = features[self._label_key].int64_list.value[0] if self._label_key else UNLABELLED
             return Example(features[self._image_key].bytes_list.value[0], label)
         except (DecodeError, IndexError) as error:
@@ -119,21 +136,63 @@ class Records:
         return self._readers[shard]
 
 
+class PackedRecords(Records):
+    """A split that `ocl data pack` wrote. Its labels and original paths are known without reading a record."""
+
+    def __init__(
+        self,
+        shards: Sequence[Path],
+        lengths: Sequence[int],
+        keys: tuple[str, str | None],
+        paths: packed.Paths,
+        labels: Int[np.ndarray, " examples"],
+    ) -> None:
+        super().__init__(shards, lengths, None, keys)
+        self._paths, self._labels = paths, labels
+
+    def path(self, position: int) -> str:
+        return self._paths[position]
+
+    def name(self, position: int) -> str:
+        return f"{self.path(position)} ({super().name(position)})"
+
+    def label(self, position: int) -> int:
+        return int(self._labels[position])
+
+    def labels(self) -> Int[np.ndarray, " examples"]:
+        return self._labels
+
+
 @functools.cache
-def _example_type() -> Any:
+def example_type() -> Any:
     from tensorflow_datasets.proto import tf_example_pb2
 
     return tf_example_pb2.Example
 
 
 def open_tfds(folder: Path, index: Index | None) -> Source:
-    index = index or _describe(folder)
+    if not index:
+        manifest = packed.read_manifest(folder)
+        index = packed.index_of(folder, manifest) if manifest else _describe(folder)
     layout = json.loads(str(index["layout"]))
+    if "labels.0" in index:
+        return _open_packed(folder, index, layout)
     splits = {
         name: Records([folder / shard for shard in shards], lengths, index.get(f"offsets.{name}"), layout["keys"])
         for name, (shards, lengths) in layout["splits"].items()
     }
     return Source(splits, layout["classes"], index, labels_are_listed=False)
+
+
+def _open_packed(folder: Path, index: Index, layout: dict[str, Any]) -> Source:
+    splits = {}
+    for number, (name, (shards, lengths)) in enumerate(layout["splits"].items()):
+        paths = packed.Paths(index[f"paths.{number}"].tobytes(), index[f"path_ends.{number}"])
+        files = [folder / shard for shard in shards]
+        splits[name] = PackedRecords(files, lengths, layout["keys"], paths, index[f"labels.{number}"])
+    # A folder has no empty class. Published shards may, and are then treated as any TFDS set, which may too.
+    present = np.setdiff1d(np.concatenate([split.labels() for split in splits.values()]), [UNLABELLED])
+    return Source(splits, layout["classes"], index, labels_are_listed=len(present) == len(layout["classes"]))
 
 
 def _describe(folder: Path) -> Index:

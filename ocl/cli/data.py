@@ -1,0 +1,160 @@
+"""`ocl data check` and `pack`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ocl.cli.arguments import Json
+from ocl.cli.output import print_json, print_table, printable, standard_output_kept_clear
+from ocl.errors import InputError
+from ocl.runs.console import counted
+
+app = typer.Typer(name="data", help="Check a set of images, or pack it.", no_args_is_help=True, rich_markup_mode=None)
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="`digits`, an image folder, a TFDS folder, tfds:NAME, or tar or Parquet shards: a folder, a file or a "
+        "quoted pattern.",
+    ),
+]
+NoData = Annotated[float | None, typer.Option(metavar="VALUE", help="What stands for no measurement in tiles.")]
+ImageKey = Annotated[str | None, typer.Option(metavar="NAME", help="The images' Parquet column or tar extension.")]
+LabelKey = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The labels' Parquet column, tar extension or JSON key, or none.")
+]
+
+_SHOWN = 20
+
+
+@app.command()
+def check(
+    source: Source, nodata: NoData = None, image_key: ImageKey = None, label_key: LabelKey = None, json: Json = False
+) -> None:
+    """Read every image, and report counts, formats, sizes, statistics, unreadable files and duplicates."""
+    from ocl.packing.check import check as read_all
+
+    with standard_output_kept_clear():
+        report = read_all(source, nodata, image_key, label_key)
+    if json:
+        return print_json(report)
+    _print_counts(report["splits"], report["classes"])
+    if report["sizes"]:
+        print()
+        formats = ", ".join(f"{count:,} {name}" for name, count in report["formats"].items())
+        sizes = [(name.replace("_", " ").capitalize(), _span(**span)) for name, span in report["sizes"].items()]
+        print_table([("Formats", formats), *sizes])
+    for kind in report["channels"]:
+        print(f"\n{counted(kind['images'], 'image')} with {kind['kind']}:")
+        names = ("mean", "std", "min", "max")
+        rows = enumerate(zip(*(kind[name] for name in names), strict=True), 1)
+        print_table([("", "channel", *names), *(("", number, *map(_figure, row)) for number, row in rows)])
+    print()
+    _print_files(report["unreadable"], "unreadable file")
+    _print_duplicates(report["duplicates"])
+
+
+@app.command()
+def pack(
+    source: Source,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or the packing to continue.")],
+    short_side: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Downsize each image whose short side is longer.")
+    ] = None,
+    quality: Annotated[int, typer.Option(min=1, max=100, metavar="N", help="For downsized JPEGs.")] = 95,
+    nodata: NoData = None,
+    drop_damaged: Annotated[
+        bool, typer.Option("--drop-damaged", help="Leave damaged files out. This changes a run's order of examples.")
+    ] = False,
+    image_key: ImageKey = None,
+    label_key: LabelKey = None,
+    shard_images: Annotated[int, typer.Option(min=1, metavar="N", help="The most images in a shard.")] = 10_000,
+    json: Json = False,
+) -> None:
+    """Write a source as a TFDS ArrayRecord set. The same command continues after an interruption."""
+    from ocl.packing.pack import pack as write
+    from ocl.packing.writer import Options
+
+    if short_side is None and (nodata is not None or quality != Options.quality):
+        raise InputError("--quality and --nodata are for downsizing. Add --short-side, or leave them out.")
+    nodata = nodata if nodata is not None and math.isfinite(nodata) else None  # those are gaps anyway
+    options = Options(short_side, quality, nodata, drop_damaged, image_key, label_key, shard_images)
+    with standard_output_kept_clear():
+        result = write(source, out, options)
+    if json:
+        return print_json(result)
+    rows = [("Packed", printable(result["out"]))]
+    for name, split in result["splits"].items():
+        alias = f", named {split['tfds_name']} in TFDS" * (split["tfds_name"] != name)
+        sizes = (
+            f"{counted(split['examples'], 'image')} in {counted(split['shards'], 'shard')}, {_bytes(split['bytes'])}"
+        )
+        rows.append((f"Split {printable(name)}", sizes + alias))
+    rows.append(("Classes", f"{result['classes']:,}" if result["classes"] else "none: the images have no labels"))
+    if short_side:
+        rows.append(("Downsized", f"{counted(result['downsized'], 'image')}, to a short side of {short_side}"))
+    print_table([*rows, ("In TFDS", result["in_tfds"])])
+    if result["damaged"]:
+        fate = "left out" if drop_damaged else "kept in place, for training to replace as it would in the source"
+        _print_files(result["damaged"], "damaged file", f", {fate}")
+
+
+def _print_counts(splits: Mapping[str, Any], classes: Sequence[str]) -> None:
+    def row(title: str, counts: Sequence[int]) -> tuple[str, ...]:
+        return title, *(f"{count:,}" for count in counts)
+
+    columns = splits.values()
+    rows = [("Split", *map(printable, splits)), row("Images", [split["images"] for split in columns])]
+    rows.append(("Size", *(_bytes(split["bytes"]) for split in columns)))
+    rows += [row(key.capitalize(), [split[key] for split in columns]) for key in ("unreadable", "unlabelled")]
+    present = [[count for count in split["classes"].values() if count] for split in columns]
+    rows.append(row("Classes", list(map(len, present))))
+    if len(classes) > _SHOWN:
+        rows.append(("Per class", *(f"{min(counts):,} to {max(counts):,}" if counts else "-" for counts in present)))
+    rows += [row(f"  {printable(name)}", [split["classes"][name] for split in columns]) for name in classes[:_SHOWN]]
+    print_table(rows)
+    if len(classes) > _SHOWN:
+        print(f"  and {len(classes) - _SHOWN:,} more, which --json lists")
+
+
+def _print_files(files: Sequence[Mapping[str, str]], noun: str, fate: str = "") -> None:
+    print(f"{counted(len(files), noun)}{fate}{_shown(files)}:" if files else f"No {noun}s.")
+    print_table(("", printable(file["split"]), printable(file["path"]), file["reason"]) for file in files[:_SHOWN])
+
+
+def _print_duplicates(groups: Sequence[Mapping[str, Any]]) -> None:
+    if not groups:
+        print("No duplicates.")
+    for across, where in ((True, "across splits"), (False, "within a split")):
+        if chosen := [group for group in groups if group["across_splits"] == across]:
+            print(f"{counted(len(chosen), 'group')} of duplicates {where}{_shown(chosen)}:")
+        for group in chosen[:_SHOWN]:
+            images = group["images"]
+            names = " = ".join(map(_place, images[:4])) + f" and {len(images) - 4:,} more" * (len(images) > 4)
+            print(f"  {names}{' (their classes differ)' * group['classes_differ']}")
+
+
+def _place(image: Mapping[str, str]) -> str:
+    path, split = image["path"], image["split"]
+    return printable(path if split == "all" or path.lower().startswith(f"{split}/") else f"{path} ({split})")
+
+
+def _shown(items: Sequence[object]) -> str:
+    return f" (the first {_SHOWN}; --json lists all)" * (len(items) > _SHOWN)
+
+
+def _span(min: int, median: int, max: int) -> str:
+    return f"{min:,}" if min == max else f"{min:,} to {max:,}, median {median:,}"
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def _bytes(count: int) -> str:
+    unit, size = next((pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
+    return f"{count / size:,.1f} {unit}"
