@@ -26,6 +26,8 @@ def classifier_settings(
         raise InputError(f"objective.name is {objective} for this command, and cannot be changed.")
     if "train.batch_size" in changes:
         changes.setdefault("train.shrink_batch", False)
+    if changes.get("init", encoder) is None:  # layer decay spares what was pretrained, and would hobble a baseline
+        changes.setdefault("finetune.layer_decay", 1.0)
     base = _inherited(encoder, run, changes.get("model.heads"))
     width = changes.get("model.width", base["model.width"])
     usual = "large" if width >= 1024 else "base" if width >= 768 else "small"

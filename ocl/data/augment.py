@@ -40,7 +40,7 @@ COLOUR: dict[str, Callable[[Image.Image, float], Image.Image]] = {
     "auto_contrast": lambda image, strength: ImageOps.autocontrast(image),
     "equalise": lambda image, strength: ImageOps.equalize(image),
     "invert": lambda image, strength: ImageOps.invert(image),
-    "posterise": lambda image, strength: ImageOps.posterize(image, 4 - int(4 * abs(strength))),
+    "posterise": lambda image, strength: ImageOps.posterize(image, max(4 - int(4 * abs(strength)), 1)),
     "solarise": lambda image, strength: ImageOps.solarize(image, 256 - int(256 * abs(strength))),
     "lift": lambda image, strength: image.point(lambda level: level + int(110 * abs(strength)) * (level < 128)),
     "saturation": _enhancer(ImageEnhance.Color),

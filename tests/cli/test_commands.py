@@ -32,7 +32,9 @@ def test_the_python_interface_is_small_and_lazy():
 
 def test_recipes_are_listed_a_line_each():
     names = [line.split()[0] for line in ocl("recipes").stdout.splitlines()]
-    assert names == list(ocl_json("recipes")) == ["cifar10", "digits", "vit_b16", "vit_l16", "vit_s16"]
+    assert names == list(ocl_json("recipes"))
+    assert names[:5] == ["cifar10", "digits", "vit_b16", "vit_l16", "vit_s16"]
+    assert names[5:] == ["finetune_base", "finetune_large", "finetune_small", "linear_probe"]
 
 
 def test_the_papers_run_can_be_planned_without_its_data():
@@ -61,6 +63,7 @@ def test_a_preview_shows_two_disjoint_parts_of_each_image(tmp_path):
         (["data.source=nowhere"], "nowhere does not exist"),
         (["data.source=."], "is empty"),
         (["data.split=dev"], "train, test"),
+        (["data.mean=123"], "from 0 to 1"),
         (["eval.source=nowhere"], "nowhere does not exist"),
         (["init=nowhere"], "nowhere does not exist"),
         (["--workdir", "gs://bucket/run"], "gcsfuse"),

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import stat
 import subprocess
 import uuid
 from pathlib import Path
@@ -111,12 +112,12 @@ def start_on_own_copies(start, photos, workdir, *settings):
 
 
 def test_an_exception_in_one_rank_is_named_on_all(start, photos, workdir):
-    ranks, image = start_on_own_copies(start, photos, workdir)
+    ranks, image = start_on_own_copies(start, photos, workdir, "data.retry_seconds=1")
     reach(workdir, 5)
-    (image.parent / "loop").symlink_to(image)
-    (image.parent / "loop").replace(image)
+    os.mknod(image.parent / "socket", stat.S_IFSOCK | 0o600)  # opening it is an error that says nothing of damage
+    (image.parent / "socket").replace(image)
     for said in [*all_end_with(ranks, 1, within=60), ocl_json("status", workdir)["last_error"]]:
-        assert f"On rank 1 ({socket.gethostname()}): OSError" in said
+        assert f"On rank 1 ({socket.gethostname()}): Cannot read {image}" in said
 
 
 def test_a_read_that_never_returns_is_named(start, photos, workdir):

@@ -48,7 +48,6 @@ from ocl.errors import InputError
         ("model.width=18 model.heads=2", "multiple of 4"),
         ("model.patch_size=5", "must divide data.image_size"),
         ("model.dtype=float16", "bfloat16, float32"),
-        ("data.mean=123,117,104", "from 0 to 1"),
         ("data.source=", "image folder"),
     ],
 )

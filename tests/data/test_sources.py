@@ -37,7 +37,7 @@ def layout(root):
 
 
 def inputs(source, *overrides):
-    return Inputs.open(load_settings("digits", [f"data.source={source}", "train.batch_size=2", *overrides]))
+    return Inputs.start(load_settings("digits", [f"data.source={source}", "train.batch_size=2", *overrides]))
 
 
 @pytest.fixture(scope="module")
@@ -154,8 +154,8 @@ def test_a_holdout_is_stratified_and_apart_from_training(tmp_path):
 def test_a_resume_does_not_read_every_record_for_its_holdout(prepared, monkeypatch):
     first = inputs(prepared["tfrecord"], "data.holdout=0.25")
     monkeypatch.setattr(Records, "labels", None)
-    again = Inputs.open(first.dataset.settings, first.dataset.source.index, first.fingerprint)
-    assert everything(again.probe.queries) == everything(first.probe.queries)
+    again = Dataset.open(first.dataset.settings, first.dataset.source.index, surveyed=True)
+    assert everything(again.probe(None).queries) == everything(first.probe.queries)
 
 
 def test_what_the_monitor_scores_on(photos):

@@ -7,7 +7,8 @@ from ocl.evaluate.collapse import rankme
 
 
 def test_knn_matches_scikit_learn_in_chunks(monkeypatch):
-    monkeypatch.setattr(knn, "_SIMILARITIES_AT_ONCE", 300 * 64)
+    monkeypatch.setattr(knn, "_BANK_ROWS", 96)  # the last block has fewer rows than there are neighbours
+    monkeypatch.setattr(knn, "_QUERY_ROWS", 64)
     rng = np.random.default_rng(0)
     bank, queries, labels = rng.normal(size=(300, 8)), rng.normal(size=(200, 8)), rng.integers(7, size=300)
     peer = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))

@@ -97,14 +97,14 @@ def test_features_and_every_gradient_match_timm():
     import torch
     from timm.models.vision_transformer import VisionTransformer
 
-    from ocl.model.patches import sincos_positions
+    from ocl.model.positions import sincos_positions
 
     torch.manual_seed(0)
     model = VisionTransformer(img_size=16, patch_size=4, embed_dim=24, depth=2, num_heads=3, num_classes=0).double()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
-        model.pos_embed[0] = torch.tensor(np.vstack([np.zeros(24), sincos_positions(4, 24)]))
+        model.pos_embed[0] = torch.tensor(sincos_positions(4, 24))
     images, mix = pictures(3), np.random.default_rng(0).normal(size=(3, 24))
     theirs = model(torch.tensor((images / 255 - numpy_ocl.MEAN) / numpy_ocl.STD).permute(0, 3, 1, 2))
     (theirs * torch.tensor(mix)).sum().backward()

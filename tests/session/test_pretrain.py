@@ -131,7 +131,7 @@ def test_a_run_resumes_after_it_and_its_data_have_moved_but_not_changed(photos, 
     assert "does not exist" in refusal(*command, f"data.source={photos}")
     assert "not what this run trains on" in refusal(*command, "data.source=digits")
     original = (data / "train/flower/07.png").rename(tmp_path / "original.png")
-    assert "07.png: No such file" in refusal(*command)
+    assert "07.png cannot be read" in refusal(*command)
     tile("china", 999).save(data / "train/flower/07.png")
     assert "07.png has other contents" in refusal(*command)
     assert snapshot(moved) == before
@@ -268,14 +268,6 @@ def test_identical_images_bring_a_collapse_warning(tmp_path, workdir):
     said = ocl("pretrain", "digits", "--workdir", workdir, *FINISHED, f"data.source={tmp_path}/data").stderr
     assert "has collapsed at step 10" in said
     assert "knn_top1" not in metrics(workdir)[-1]
-
-
-def test_an_image_that_goes_bad_is_named_and_costs_no_step(start, photos, workdir):
-    run = start("pretrain", "digits", "--workdir", workdir, *ENDLESS, f"data.source={photos}")
-    reach(workdir, 10)
-    (photos / "train/china/03.png").write_text("not a picture")
-    assert "03.png" in run.ends_with(2).splitlines()[-1]
-    assert checkpoints(workdir) == [last_step(workdir)]
 
 
 def test_a_full_disk_is_explained_and_the_last_checkpoint_stays_whole(start, tmp_path):

@@ -1,6 +1,8 @@
 """Running ocl as its users do, and reading what it leaves."""
 
 import contextlib
+import io
+import itertools
 import json
 import os
 import shutil
@@ -36,6 +38,15 @@ def ocl(*arguments, status=0, env=None, cwd=None):
 
 def ocl_json(*arguments, **options):
     return json.loads(ocl(*arguments, "--json", **options).stdout)
+
+
+def here(*arguments):
+    """What a command prints with --json, run in this process: quicker to start, and on its four devices."""
+    from ocl.cli import app
+
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        app([*map(str, arguments), "--json"], standalone_mode=False)
+    return json.loads(printed.getvalue())
 
 
 def refusal(*arguments, **options):
@@ -79,9 +90,15 @@ class Background:
         self.process.wait()
 
 
+# Below the ports that the kernel hands out, which any process could be given before the test's own one listens.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = itertools.cycle(range(10_000 + 500 * _WORKER, 10_500 + 500 * _WORKER))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", next(_PORTS))) as server:
+            return server.getsockname()[1]
 
 
 def places(size, host="127.0.0.1"):

@@ -7,6 +7,7 @@ import pytest
 
 from ocl.config.schedule import Schedule
 from ocl.errors import InputError
+from ocl.objectives.base import Batch
 from ocl.objectives.ocl import OccludedContrast
 from ocl.train.mesh import Devices, peak_tflops
 from ocl.train.step import TrainState, batch_loss, make_step
@@ -21,13 +22,14 @@ class Case:
         self.devices = Devices(jax.devices()[:devices])
         self.objective = OccludedContrast(self.settings, small_backbone(self.settings))
         self.params = {"encoder": disturbed_weights(self.objective.backbone)}
-        self.images = self.devices.shard(pictures(self.settings.train.batch_size))
-        self._gradients = jax.jit(jax.value_and_grad(functools.partial(batch_loss, self.objective, self.devices)))
-        self.step = make_step(self.objective, self.devices, self.settings.train, Schedule.of(self.settings, 100))
+        size, loss = self.settings.train.batch_size, functools.partial(batch_loss, self.objective, self.devices)
+        self.batch = Batch(self.devices.shard(pictures(size)), self.devices.shard(np.zeros(size, np.int32)))
+        self._gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))
+        self.step = make_step(self.objective, self.devices, Schedule.of(self.settings, 100))
         self.votes = self.devices.shard(np.zeros(devices, bool))
 
     def loss_and_gradients(self, params, step=0):
-        loss, gradients = jax.device_get(self._gradients(self.devices.replicate(params), self.images, SEED, step))
+        (loss, _), gradients = jax.device_get(self._gradients(self.devices.replicate(params), self.batch, SEED, step))
         return loss, gradients["encoder"]
 
     def state(self):
@@ -43,7 +45,7 @@ def test_one_and_four_devices_give_the_same_loss_and_gradients(contrast_size):
         *(relative_error(sharded[name], gradients[name]) for name in gradients),
     ]
     print("largest error", max(errors))
-    assert len(cases[1].images.sharding.device_set) == 4
+    assert len(cases[1].batch.images.sharding.device_set) == 4
     assert max(errors) < 1e-5
 
 
@@ -57,7 +59,7 @@ def test_updates_are_adamw_with_warm_up_and_cosine_decay(clip_norm):
         before = jax.tree.map(np.array, state.params)
         loss, gradients = case.loss_and_gradients(before, step)
         norm = np.sqrt(sum((gradient.astype(float) ** 2).sum() for gradient in gradients.values()))
-        state, outputs = case.step(state, case.images, SEED, case.votes)
+        state, outputs = case.step(state, case.batch, SEED, case.votes)
         assert np.array(outputs[:3]) == pytest.approx(np.array([loss, norm, rate]), 1e-5)
         for name, weight in before["encoder"].items():
             gradient = gradients[name] * (1 if clip_norm == "none" else clip_norm / norm)
@@ -72,12 +74,12 @@ def test_updates_are_adamw_with_warm_up_and_cosine_decay(clip_norm):
 def test_the_step_consumes_its_state_and_moves_no_images_between_devices():
     case = Case(4)
     state = case.state()
-    compiled = case.step.lower(state, case.images, SEED, case.votes).compile()
+    compiled = case.step.lower(state, case.batch, SEED, case.votes).compile()
     moved = [line for line in compiled.as_text().splitlines() if re.search(r" (all-\w+|collective-\w+)\(", line)]
     assert any("all-reduce" in line for line in moved)
     assert not any(re.search(r"u8\[|\[\d+,7,24\]", line) for line in moved)
 
-    _, outputs = compiled(state, case.images, SEED, case.devices.shard(np.array([False, False, True, False])))
+    _, outputs = compiled(state, case.batch, SEED, case.devices.shard(np.array([False, False, True, False])))
     assert outputs.stop
     assert all(array.is_deleted() for array in jax.tree.leaves(state))
 

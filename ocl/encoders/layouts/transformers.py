@@ -121,6 +121,7 @@ class Transformers(Layout):
         if model.pixels.kind == PICTURE:
             lines += [
                 f"processor = transformers.AutoImageProcessor.from_pretrained({str(path)!r})",
+                "# It halves an odd margin downwards, so its crop can lie one pixel from timm's and ocl's.",
                 "transform = lambda image: processor(image, return_tensors='pt').pixel_values",
             ]
         return lines

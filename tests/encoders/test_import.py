@@ -1,0 +1,171 @@
+"""Models that timm and transformers made, beside the features that those libraries give."""
+
+import argparse
+import json
+import os
+
+import pytest
+
+import ocl as library
+from ocl.errors import InputError, OclError
+from tests.support.images import tile
+from tests.support.models import pictures, relative_error
+from tests.support.numpy_ocl import MEAN, STD
+
+pytestmark = pytest.mark.slow
+
+TIMM = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_heads": 3}
+TRANSFORMERS = {"image_size": 16, "patch_size": 4, "hidden_size": 24, "intermediate_size": 96}
+TRANSFORMERS |= {"num_hidden_layers": 2, "num_attention_heads": 3}
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield torch
+
+
+def disturbed(model):
+    for parameter in model.parameters():
+        parameter.add_(parameter.clone().normal_(std=0.1))
+    return model.eval()
+
+
+def timm_model(**arguments):
+    import timm
+
+    return disturbed(timm.create_model("vit_tiny_patch16_224", **TIMM | arguments))
+
+
+def batch(torch, images, mean=MEAN, std=STD):
+    return torch.tensor((images / 255 - mean) / std, dtype=torch.float32).permute(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"global_pool": "avg"}, {"qkv_bias": False}, {"no_embed_class": True}], ids=str
+)
+@pytest.mark.parametrize("safetensors", [True, False])
+def test_a_folder_that_timm_saved(torch, tmp_path, arguments, safetensors):
+    from timm.models._hub import save_for_hf
+
+    model = timm_model(**arguments)
+    save_for_hf(model, str(tmp_path), model_args=TIMM | arguments, safe_serialization=safetensors)
+    encoder, inputs = library.load_encoder(tmp_path), batch(torch, pictures(3), 0.5, 0.5)
+    logits = encoder(pictures(3), encoder.model.pool) @ encoder.model.head["kernel"] + encoder.model.head["bias"]
+    assert relative_error(logits, model(inputs).numpy()) < 1e-4
+
+
+@pytest.mark.parametrize("size", [8, 40])
+def test_learned_positions_follow_the_image_size_as_in_timm(torch, tmp_path, size):
+    model = timm_model(num_classes=0, dynamic_img_size=True)
+    torch.save(model.state_dict(), tmp_path / "a.pth")
+    ours = library.load_encoder(f"{tmp_path}/a.pth@heads=3", image_size=size)(pictures(3, size))
+    assert relative_error(ours, model(batch(torch, pictures(3, size))).numpy()) < 1e-4
+
+
+def test_a_checkpoint_of_maes_training_script(torch, tmp_path):
+    model = timm_model(num_classes=0, embed_dim=192)
+    state = model.state_dict() | {"mask_token": torch.zeros(1, 1, 8), "decoder_pred.weight": torch.zeros(48, 8)}
+    torch.save({"model": state, "epoch": 9, "args": argparse.Namespace(lr=1.0), "optimizer": {}}, tmp_path / "a.pth")
+    ours = library.load_encoder(tmp_path / "a.pth")(pictures(3))
+    assert relative_error(ours, model(batch(torch, pictures(3))).numpy()) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", ["ViTModel", "ViTForImageClassification", "ViTMAEForPreTraining"])
+def test_a_folder_that_transformers_saved(torch, tmp_path, kind, dtype):
+    import transformers
+
+    is_mae, kind = "MAE" in kind, getattr(transformers, kind)
+    mae = {"mask_ratio": 0.0, "decoder_hidden_size": 16, "decoder_num_hidden_layers": 1} if is_mae else {}
+    model = disturbed(kind(kind.config_class(**TRANSFORMERS, **mae))).to(getattr(torch, dtype))
+    processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16}, image_mean=[*MEAN], image_std=[*STD])
+    model.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    encoder, images = library.load_encoder(tmp_path), [tile("china", 0, (16, 16)), tile("flower", 1, (50, 30))]
+    order = {"noise": torch.arange(16.0).repeat(2, 1)} if is_mae else {}
+    theirs = model.float().base_model(**processor(images, return_tensors="pt"), **order).last_hidden_state.numpy()
+    assert relative_error(encoder(images[:1]), theirs[:1, 0]) < 1e-4
+    assert relative_error(encoder(images[:1], "mean"), theirs[:1, 1:].mean(axis=1)) < 1e-4
+    assert relative_error(encoder(images), theirs[:, 0]) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ({"init_values": 1e-5}, "LayerScale"),
+        ({"reg_tokens": 4}, "register tokens"),
+        ({"pre_norm": True}, "a norm before its first block"),
+        ({"qk_norm": True}, "norms on queries and keys"),
+        ({"mlp_ratio": 2}, "the MLP is 4 times the width"),
+        ({"img_size": (16, 32)}, "square"),
+        ({"class_token": False, "global_pool": "avg"}, "lacks a CLS token"),
+        ({"in_chans": 5}, "takes 5 channels"),
+    ],
+    ids=str,
+)
+def test_weights_that_ocl_cannot_represent_are_refused(torch, tmp_path, arguments, reason):
+    torch.save(timm_model(**arguments).state_dict(), tmp_path / "a.pth")
+    with pytest.raises(InputError, match=f"cannot represent .* exactly: .*{reason}"):
+        library.load_encoder(f"{tmp_path}/a.pth@heads=3")
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "dinov2"}, "a dinov2 model"),
+        ({"model_type": "vit", "hidden_act": "gelu_new"}, "gelu_new"),
+        ({"architecture": "vit_base_patch16_clip_224"}, "not one of timm's plain ViTs"),
+        ({"architecture": "vit_base_patch16_224", "model_args": {"act_layer": "relu"}}, "act_layer='relu'"),
+        ({"model_type": "vit"}, "neither model.safetensors nor"),
+        ({"model_type": "vit", "ocl": {"format_version": 2}}, "newer ocl"),
+    ],
+)
+def test_configs_that_ocl_cannot_follow_are_refused(tmp_path, config, reason):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=reason):
+        library.load_encoder(tmp_path)
+
+
+def test_no_pickle_is_executed_and_bad_files_are_named(torch, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"model": timm_model().state_dict(), "extra": Payload()}, tmp_path / "code.pth")
+    torch.save(timm_model().state_dict(), tmp_path / "plain.pth")
+    (tmp_path / "cut.pth").write_bytes((tmp_path / "plain.pth").read_bytes()[:5000])
+    (tmp_path / "cut.safetensors").write_bytes(b"\0" * 20)
+    messages = {
+        "code.pth": "runs no code",
+        "plain.pth": "@heads=N",
+        "cut.pth": "cut short",
+        "cut.safetensors": "cut short",
+    }
+    for name, message in messages.items():
+        with pytest.raises(InputError, match=message):
+            library.load_encoder(tmp_path / name)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_hub_name_is_read_from_the_cache_and_pinned_to_its_commit(torch, tmp_path, monkeypatch):
+    import transformers
+    from huggingface_hub import constants
+
+    commit, repository = "1" * 40, tmp_path / "models--lab--vit"
+    model = disturbed(transformers.ViTModel(transformers.ViTConfig(**TRANSFORMERS)))
+    model.save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    encoder = library.load_encoder("hf:lab/vit")
+    theirs = model(batch(torch, pictures(2), 0.5, 0.5)).last_hidden_state[:, 0].numpy()
+    assert relative_error(encoder(pictures(2)), theirs) < 1e-4
+    assert encoder.model.name == f"hf:lab/vit@{commit}"
+    with pytest.raises(OclError, match="the cache has no copy"):
+        library.load_encoder("hf:lab/other")
+    with pytest.raises(InputError, match="hf:OWNER/NAME"):
+        library.load_encoder("hf:a/b/c")
