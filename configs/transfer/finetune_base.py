@@ -2,8 +2,8 @@
 
 Expect (published, and not reproduced with ocl): 83.4 top-1 from OCL's ViT-B/16, and 83.6 from MAE's.
 
-Departures from MAE's code: bf16 replaces fp16; RandAugment's operations have no state of their own, so they follow
-from the seed and the step; the rate follows the step, and not the fraction of an epoch.
+Departures from MAE's code: bf16 replaces fp16, and an image is mixed with one from the global batch, not from its own
+GPU's share.
 """
 
 from typing import Any

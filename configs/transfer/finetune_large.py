@@ -2,7 +2,7 @@
 
 Expect (published, and not reproduced with ocl): 85.8 top-1 from OCL's ViT-L/16, and 85.9 from MAE's.
 
-Departure from MAE's code: bf16 replaces fp16.
+Departures from MAE's code: those of finetune_base.
 """
 
 from typing import Any
