@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from ocl.config.schedule import Schedule
-from ocl.config.settings import Settings
+from ocl.config.settings import DataSettings, Settings
 from ocl.config.validate import check_devices
 from ocl.data.sources import locate
 from ocl.data.survey import with_statistics
@@ -62,8 +62,8 @@ def plan(settings: Settings, gpus: int | None) -> dict[str, Any]:
     }
 
 
-def _with_data(settings: Settings) -> tuple[Settings, Schedule]:
-    data = settings.data
+def published_size(data: DataSettings) -> int | None:
+    """The number of training images of a shipped recipe's source, if that is not prepared here."""
     try:
         locate(data.source)
     except InputError:
@@ -71,6 +71,12 @@ def _with_data(settings: Settings) -> tuple[Settings, Schedule]:
             raise
         examples = _PUBLISHED_SIZES[data.source]
         log.warning("%s is not prepared here, so this plan takes its published size: %d images.", data.source, examples)
-        return with_statistics(settings, data.channels or 3), Schedule.of(settings, examples)
+        return examples
+    return None
+
+
+def _with_data(settings: Settings) -> tuple[Settings, Schedule]:
+    if examples := published_size(settings.data):
+        return with_statistics(settings, settings.data.channels or 3), Schedule.of(settings, examples)
     inputs = Inputs.start(settings)
     return inputs.dataset.settings, inputs.schedule

@@ -71,7 +71,7 @@ class Inputs:
     def _with_probe(self, index: Index | None, run: RunFolder | None = None) -> "Inputs":
         """Without an `index`, the run's own serves for as long as `eval.source` names the same folder."""
         dataset, settings = self.dataset, self.dataset.settings
-        if not (self.schedule.monitor_every or settings.supervised):
+        if not (self.schedule.monitor_every or settings.supervised or settings.eval.at_end):
             return self
         other = new_index = None
         if name := dataset.separate_eval_source:

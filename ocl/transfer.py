@@ -9,7 +9,6 @@ from ocl.config.validate import resolve
 from ocl.config.values import parse_overrides
 from ocl.encoders.find import find_model
 from ocl.errors import InputError
-from ocl.runs.folder import RunFolder
 
 _FROM_THE_ENCODER = (
     "model.width", "model.depth", "model.heads", "model.patch_size", "data.image_size", "data.eval_crop_fraction",
@@ -18,9 +17,12 @@ _UNLESS_PRETRAINING_HAD_NONE = ("data.crop", "data.flip")
 
 
 def classifier_settings(
-    objective: str, encoder: str, data: str, recipe: str | None, overrides: Sequence[str], run: RunFolder
+    objective: str, encoder: str, data: str, recipe: str | None, overrides: Sequence[str], known: Settings | None
 ) -> Settings:
-    """The command line comes first, then the recipe, then the encoder. A resume does not need the encoder."""
+    """The command line comes first, then the recipe, then the encoder.
+
+    With `known` settings, of the run that is resumed or of one that is yet to train the encoder, that is not opened.
+    """
     changes = parse_overrides(overrides)
     if changes.get("objective.name", objective) != objective:
         raise InputError(f"objective.name is {objective} for this command, and cannot be changed.")
@@ -28,7 +30,7 @@ def classifier_settings(
         changes.setdefault("train.shrink_batch", False)
     if changes.get("init", encoder) is None:  # layer decay spares what was pretrained, and would hobble a baseline
         changes.setdefault("finetune.layer_decay", 1.0)
-    base = _inherited(encoder, run, changes.get("model.heads"))
+    base = _inherited(encoder, known, changes.get("model.heads"))
     width = changes.get("model.width", base["model.width"])
     usual = "large" if width >= 1024 else "base" if width >= 768 else "small"
     recipe = recipe or (f"finetune_{usual}" if objective == FINETUNE else "linear_probe")
@@ -36,9 +38,9 @@ def classifier_settings(
     return resolve(configure(find_recipe(recipe, shipped_recipes("transfer")), changes, base))
 
 
-def _inherited(encoder: str, run: RunFolder, heads: int | None) -> dict[str, Any]:
-    if record := run.record():
-        return {key: record.settings.flat()[key] for key in (*_FROM_THE_ENCODER, *_UNLESS_PRETRAINING_HAD_NONE)}
+def _inherited(encoder: str, known: Settings | None, heads: int | None) -> dict[str, Any]:
+    if known:
+        return {key: known.flat()[key] for key in (*_FROM_THE_ENCODER, *_UNLESS_PRETRAINING_HAD_NONE)}
     model = find_model(encoder, heads)
     inherited = {key: model.settings()[key] for key in _FROM_THE_ENCODER}
     if pretraining := model.run and model.run.record():

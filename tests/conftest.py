@@ -1,7 +1,9 @@
+import contextlib
 import os
 import shutil
 import tempfile
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -63,6 +65,16 @@ def start():
     for process in started:
         process.end()
         print(process.output[-5000:])  # pytest shows it if the test failed
+
+
+@pytest.fixture(autouse=True)
+def no_job_is_left_behind(tmp_path):
+    """A submitted job outlives its command, so its processes are found by this test's own folder."""
+    yield
+    for process in psutil.process_iter(["cmdline"]):
+        if any(word.startswith(f"{tmp_path}/") for word in process.info["cmdline"] or []):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
 
 @pytest.fixture(scope="session")

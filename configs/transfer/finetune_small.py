@@ -1,4 +1,4 @@
-"""Fine-tuning a small ViT on a small set: 50 epochs at batch 64. The default below width 768.
+"""Fine-tuning on a small set: 50 epochs at batch 64, and at least 500 steps. The default below width 768.
 
 Expect (measured, with the method in docs/results.md): with few labels, an OCL encoder ends well above the same
 ViT trained from scratch.
@@ -18,6 +18,7 @@ def get_config() -> dict[str, Any]:
             "batch_size": 64,
             "shrink_batch": True,
             "epochs": 50,
+            "min_steps": 500,
             "base_learning_rate": 8e-3,
             "warmup_fraction": 0.1,
         },

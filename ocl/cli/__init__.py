@@ -6,7 +6,7 @@ import traceback
 import typer
 
 from ocl import __version__
-from ocl.cli import costs, data, encoders, jobs, scoring, training
+from ocl.cli import costs, data, encoders, jobs, scoring, studies, training
 from ocl.cli.arguments import TAKES_SETTINGS
 from ocl.errors import UnexpectedError, explain
 
@@ -31,6 +31,8 @@ app.command()(encoders.embed)
 app.command("eval", context_settings=TAKES_SETTINGS)(scoring.evaluate)
 app.command(context_settings=TAKES_SETTINGS)(scoring.finetune)
 app.command()(encoders.export)
+app.command(context_settings=TAKES_SETTINGS)(studies.sweep)
+app.command()(studies.report)
 
 
 def _show_version(asked: bool) -> None:

@@ -19,24 +19,28 @@ _COLUMNS = (
 
 
 def ledger(
-    workdirs: Annotated[list[str], typer.Argument(metavar="DIR...", help="Run folders.")],
+    workdirs: Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders of runs or of studies.")],
     json: Json = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print a row for each run, and one for the total.")] = False,
 ) -> None:
     """Show what runs cost, and where their time went."""
     from ocl.runs import cost
     from ocl.runs.folder import RunFolder
+    from ocl.study.folder import StudyFolder
 
     if json and csv:
         raise InputError("Give --json or --csv, not both.")
-    runs = {run.path: run for run in map(RunFolder.existing, workdirs)}  # a run named twice counts once
+    studies = {name: folder.all_runs() for name in workdirs if (folder := StudyFolder(name)).read()}
+    named = (studies[name] if name in studies else [RunFolder.existing(name)] for name in workdirs)
+    runs = {run.path: run for group in named for run in group}  # a run named twice counts once
     total = cost.combined(list(runs.values()))
     accounts = total["runs"]
+    is_one_run = len(accounts) == 1 and not studies
     if json:
-        print_json(accounts[0] if len(accounts) == 1 else total)
+        print_json(accounts[0] if is_one_run else total)
     elif csv:
-        _print_csv(accounts + [total | {"workdir": "total"}] * (len(accounts) > 1))
-    elif len(accounts) == 1:
+        _print_csv(accounts + [total | {"workdir": "total"}] * (not is_one_run))
+    elif is_one_run:
         _print_totals(accounts[0])
         _print_attempts(accounts[0]["attempt_details"])
     else:
@@ -81,7 +85,6 @@ def _print_totals(total: dict[str, Any]) -> None:
 
 
 def _print_attempts(attempts: list[dict[str, Any]]) -> None:
-
     rows = [
         (
             attempt["attempt"],

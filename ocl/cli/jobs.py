@@ -1,15 +1,15 @@
 """`ocl submit`, `status` and `cancel`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ocl.cli.arguments import Fork, Json, Overrides, Recipe, Workdir
 from ocl.cli.job_options import JobOptions, submit_job, takes_job_options
-from ocl.cli.output import print_json, print_table, standard_output_kept_clear
+from ocl.cli.output import print_json, print_table, printable, standard_output_kept_clear
 from ocl.runs.console import cost_in_words, counted, duration
 
-Folder = Annotated[str, typer.Argument(metavar="DIR", help="A run folder.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A run's or a study's folder.")]
 
 
 @takes_job_options
@@ -35,7 +35,12 @@ def status(workdir: Folder, json: Json = False) -> None:
     """Show whether a run is queued, running, stalled, preempted, diverged, failed or done."""
     from ocl.cluster.status import status as read_status
     from ocl.runs.folder import RunFolder
+    from ocl.study.folder import StudyFolder
+    from ocl.study.results import current_status
 
+    if study := (folder := StudyFolder(workdir)).read():
+        found = current_status(folder, study)
+        return print_json(found) if json else _print_study(found)
     found = read_status(RunFolder.existing(workdir))
     if json:
         return print_json(found)
@@ -52,11 +57,35 @@ def status(workdir: Folder, json: Json = False) -> None:
     print_table(row for row in rows.items() if row[1])
 
 
+def _print_study(found: dict[str, Any]) -> None:
+    from ocl.runs.console import describe
+
+    counts = ", ".join(f"{count} {state}" for state, count in found["counts"].items())
+    print_table([("State", f"{found['state']}: {counts}"), ("Cost", cost_in_words(found))])
+    rows = [
+        (
+            *map(printable, run["levels"].values()),
+            run["seed"],
+            run["state"] + (f", fine-tuning {run['finetune_state']}" if "finetune_state" in run else ""),
+            f"{describe(run)}  {run['last_error'] or ''}".strip(),
+        )
+        for run in found["runs"]
+    ]
+    print()
+    print_table([(*found["runs"][0]["levels"], "seed", "state", ""), *rows])
+
+
 def cancel(workdir: Folder, json: Json = False) -> None:
-    """Stop a run, which saves first. Running or submitting it again continues it."""
+    """Stop a run or a study, which saves first. Running or submitting it again continues it."""
     from ocl.cluster.cancel import cancel as cancel_run
     from ocl.runs.folder import RunFolder
+    from ocl.study.folder import StudyFolder
+    from ocl.study.results import cancel_study
 
+    if (folder := StudyFolder(workdir)).read():
+        stopped = cancel_study(folder)
+        result = {"workdir": str(folder), "cancelled": stopped > 0, "runs_stopped": stopped}
+        return print_json(result) if json else print(f"Stopped {counted(stopped, 'run')} of the study.")
     found = cancel_run(RunFolder.existing(workdir))
     if json:
         return print_json(found)

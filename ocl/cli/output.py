@@ -45,6 +45,8 @@ def print_result(result: dict[str, Any]) -> None:
     if result.get("knn_top1") is not None:
         before = "" if result["initial_knn_top1"] is None else f"{result['initial_knn_top1']:.1f}% before, "
         rows.append(("kNN", f"{before}{result['knn_top1']:.1f}% after (top-1 on the {result['knn_split']} split)"))
+    if result.get("linear_top1") is not None:
+        rows.append(("Linear", f"{result['linear_top1']:.1f}% (the quick probe, on the same split)"))
     rows.append(("Cost", f"{cost_in_words(result)}, on {' and '.join(result['device_kinds'])}"))
     if result["inherited"]:
         rows.append(("Inherited", cost_in_words(result["inherited"])))

@@ -119,7 +119,8 @@ def _train(
 
     run, as_settings = RunFolder(workdir), [f"{key}={value}" for key, value in flags.items() if value is not None]
     with standard_output_kept_clear():
-        settings = classifier_settings(objective, encoder, data, recipe, [*as_settings, *overrides], run)
+        begun = record.settings if (record := run.record()) else None
+        settings = classifier_settings(objective, encoder, data, recipe, [*as_settings, *overrides], begun)
     submit_job(job, settings, run, json) if job.asked_for else train_here(settings, run, None, json)
 
 

@@ -92,8 +92,9 @@ def preview(
 
 
 def recipes(json: Json = False) -> None:
-    """List the shipped recipes: those for pretraining, then those that train a classifier."""
+    """List the shipped recipes: those for pretraining, those that train a classifier, and the studies."""
     from ocl.config.recipes import shipped_recipes, summary
 
-    summaries = {name: summary(path) for name, path in (shipped_recipes() | shipped_recipes("transfer")).items()}
+    kinds = map(shipped_recipes, ("", "transfer", "studies"))
+    summaries = {name: summary(path) for kind in kinds for name, path in kind.items()}
     print_json(summaries) if json else print_table(summaries.items())

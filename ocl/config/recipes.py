@@ -50,6 +50,7 @@ def configure(recipe: Path, changes: dict[str, Any], base: Mapping[str, Any]) ->
         if changes.get("train.steps") is not None:
             raise InputError("train.epochs and train.steps both set the length of the run: give one of them.")
         changes["train.steps"] = None
+        changes.setdefault("train.min_steps", None)
 
     # The overrides go into the recipe's own ConfigDict, so that what it derives from references follows.
     own = _run(recipe).unlock()

@@ -25,7 +25,7 @@ class Schedule:
                 f"{settings.data.source} has {examples} images to train on."
             )
         per_epoch = examples // train.batch_size
-        steps = train.steps or (train.epochs or 0) * per_epoch
+        steps = train.steps or max((train.epochs or 0) * per_epoch, train.min_steps or 0)
         if steps > MAX_STEPS:
             raise InputError(f"train.epochs ({train.epochs}) makes {steps:,} steps; the limit is {MAX_STEPS:,}.")
         monitor, milestone = settings.monitor.every_steps, settings.checkpoint.milestone_every_steps

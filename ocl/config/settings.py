@@ -109,6 +109,7 @@ class TrainSettings:
     shrink_batch: bool = fixed(False)
     epochs: int | None = fixed(800, between(1, MAX_STEPS))
     steps: int | None = fixed(None, between(1, MAX_STEPS))
+    min_steps: int | None = fixed(None, between(1, MAX_STEPS))
     base_learning_rate: float = fixed(1.5e-4, POSITIVE)
     warmup_fraction: float = fixed(0.05, SHARE)
     weight_decay: float = fixed(0.05, NOT_NEGATIVE)
@@ -125,6 +126,7 @@ class TrainSettings:
 class EvalSettings:
     source: str | None = free(None)
     split: str | None = free(None)
+    at_end: bool = free(False)
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,12 @@ class Settings:
     def flat(self) -> dict[str, Any]:
         """The values by dotted key."""
         return flatten(dataclasses.asdict(self))
+
+    def used(self) -> dict[str, Any]:
+        """The same without those that are unset, or that the objective does not read."""
+        unread = "objective." if self.supervised else "finetune."
+        values = self.flat().items()
+        return {key: value for key, value in values if value is not None and not key.startswith(unread)}
 
     def replace(self, values: Mapping[str, Any]) -> "Settings":
         """A copy with the given dotted keys changed. Nothing is checked."""

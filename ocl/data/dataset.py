@@ -25,7 +25,8 @@ class Probe:
     whole: Examples
     queries: Examples  # a sample of those
     split: str
-    bank: Examples | None
+    whole_bank: Examples | None
+    bank: Examples | None  # a sample of that
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,23 @@ class Dataset:
         if wanted and not labelled:
             raise InputError(f"eval.split is {split}, but it or the split {bank} has no labels to score with.")
         monitor, whole = self.settings.monitor, source.splits[split or bank]
-        voters = _capped(source.splits[bank], monitor.bank_size) if labelled else None
-        return Probe(whole, _capped(whole, monitor.query_size), split or bank, voters)
+        if self.settings.eval.at_end and not self.settings.supervised:
+            _check_can_score(source, bank, split if labelled else None, self.settings.eval.source if other else None)
+        voters = source.splits[bank] if labelled else None
+        sample = voters and _capped(voters, monitor.bank_size)
+        return Probe(whole, _capped(whole, monitor.query_size), split or bank, voters, sample)
+
+
+def _check_can_score(source: Source, bank: str, split: str | None, name: str | None) -> None:
+    if split is None:
+        raise InputError(
+            "There is nothing to score on: the data has no held-out split with labels. Set data.holdout=0.2 if it "
+            "has classes, or else eval.source to a labelled set."
+        )
+    if source.labels_are_listed:
+        known, asked = (source.splits[part].labels() for part in (bank, split))
+        unknown = [source.classes[label] for label in np.setdiff1d(asked, known) if label >= 0]
+        sources.check_known(unknown, f"The split {split} of {name or 'the source'}", f"its split {bank}")
 
 
 def _capped(examples: Examples, most: int) -> Examples:

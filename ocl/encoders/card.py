@@ -40,12 +40,8 @@ def model_card(model: Model, layout: Layout, path: Path) -> str:
         _scores(model),
     ]
     if record:
-        skipped = "objective." if record.settings.supervised else "finetune."
-        values = record.settings.flat().items()
-        listed = [(key, value) for key, value in values if SPECS[key].kind != "free" and not key.startswith(skipped)]
-        rows = [
-            (_code(key), _code(_short(value) if key == "init" else value)) for key, value in listed if value is not None
-        ]
+        listed = [(key, value) for key, value in record.settings.used().items() if SPECS[key].kind != "free"]
+        rows = [(_code(key), _code(_short(value) if key == "init" else value)) for key, value in listed]
         parts += ["## Recipe", _table(("Setting", "Value"), rows)]
     return "\n\n".join(parts) + "\n"
 
@@ -103,11 +99,14 @@ def _scores(model: Model) -> str:
     source = _code(_short(record.settings.eval.source or record.settings.data.source))
     where = f"{source}, split {_code(attempts[-1].scored_split)}" if attempts else source
     for row in read_rows(model.run.metrics):
-        if row["step"] == model.step and "knn_top1" in row:
+        if row["step"] == model.step and "linear_top1" in row:
+            rows += [
+                (_PROTOCOLS[name], where, *_figures(scores.logged(row, f"{name}_top1"))) for name in ("knn", "linear")
+            ]
+        elif row["step"] == model.step and "knn_top1" in row:
             rows.append(("kNN while training, on a sample", where, f"{row['knn_top1']:.1f}% top-1", "", ""))
         if row["step"] == model.step and "top1" in row:
-            own = scores.accuracy(round(row["top1"] * row["examples"] / 100), row["examples"])
-            rows.append((_PROTOCOLS["classifier"], where, *_figures(own)))
+            rows.append((_PROTOCOLS["classifier"], where, *_figures(scores.logged(row, "top1"))))
     header = ("Protocol", "Data", "Score", "95% interval", "Images")
     return _table(header, rows) if rows else "None was measured at this step."
 

@@ -1,6 +1,7 @@
 """The quick linear probe: L2-regularised logistic regression on standardised features."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
-from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
 
 from ocl.data.sources import by_class
 
@@ -33,10 +34,13 @@ class Probe:
 
 
 def fit_probe(
-    features: Float[np.ndarray, "examples width"], labels: Int[np.ndarray, " examples"], classes: int
+    features: Float[np.ndarray, "examples width"],
+    labels: Int[np.ndarray, " examples"],
+    classes: int,
+    tick: Callable[[], None] = lambda: None,
 ) -> Probe:
-    """C has the lowest cross-validated loss on these same examples."""
-    problem = _Problem(features, labels, classes)
+    """C has the lowest cross-validated loss on these same examples. `tick` is called as the work goes on."""
+    problem = _Problem(features, labels, classes, tick)
     folds = _folds(labels)
     losses, starts = [], [problem.zeros] * len(folds)
     for c in STRENGTHS if folds else ():
@@ -61,7 +65,8 @@ def _folds(labels: Int[np.ndarray, " examples"]) -> list[np.ndarray]:
 
 
 class _Problem:
-    def __init__(self, features: np.ndarray, labels: np.ndarray, classes: int) -> None:
+    def __init__(self, features: np.ndarray, labels: np.ndarray, classes: int, tick: Callable[[], None]) -> None:
+        self._tick = tick
         self._parts = [slice(start, start + _ROWS) for start in range(0, len(labels), _ROWS)]
         self.mean = features.mean(axis=0, dtype=np.float64)
         variance = sum(((features[rows] - self.mean) ** 2).sum(axis=0) for rows in self._parts) / len(labels)
@@ -74,11 +79,14 @@ class _Problem:
 
     def loss(self, layer: Layer, counted: np.ndarray) -> tuple[float, Layer]:
         """The summed loss of the `counted` examples, and its gradient."""
+        self._tick()
         on_device = jnp.asarray(layer, jnp.float32)
         parts = [_loss(on_device, *data, counted[rows]) for data, rows in zip(self._data, self._parts, strict=True)]
         return sum(float(loss) for loss, _ in parts), sum((np.asarray(grad) for _, grad in parts), self.zeros)
 
     def solve(self, c: float, counted: np.ndarray, start: Layer) -> Layer:
+        from scipy.optimize import minimize  # which a run that has no probe need not wait for
+
         count = counted.sum()
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
@@ -88,7 +96,9 @@ class _Problem:
             return (loss + (layer[:-1] ** 2).sum() / (2 * c)) / count, gradient.ravel() / count
 
         options = {"maxiter": _ITERATIONS, "gtol": 1e-5, "ftol": 1e-7}
-        return minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", options=options).x.reshape(start.shape)
+        with threadpool_limits(1):  # BLAS's idle threads spin, and would starve XLA's between its small products
+            found = minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", options=options)
+        return found.x.reshape(start.shape)
 
 
 @jax.jit

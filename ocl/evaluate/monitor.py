@@ -16,6 +16,7 @@ from ocl.data.transforms import EvalCrop
 from ocl.errors import DivergedError
 from ocl.evaluate.collapse import COLLAPSED_RANK, rankme
 from ocl.evaluate.knn import knn_predict
+from ocl.evaluate.linear import fit_probe
 from ocl.model.backbone import Images, Weights
 from ocl.runs.clock import Clock
 from ocl.runs.console import log
@@ -76,11 +77,14 @@ class EncoderMonitor:
     probe: Probe
     embed: SharedPass
     scores: bool  # only the first process computes them
+    whole_at: int | None  # the step that is scored on the whole splits, with the linear probe too
 
     def __call__(self, params: Weights, step: int) -> dict[str, float]:
+        probe, whole = self.probe, step == self.whole_at
         with self.embed.clock.during("monitoring"):
-            queries = self.embed(params, self.probe.queries)
-            bank = self.embed(params, self.probe.bank) if self.probe.bank else None
+            asked, known = (probe.whole, probe.whole_bank) if whole else (probe.queries, probe.bank)
+            queries = self.embed(params, asked, again=not whole)
+            bank = self.embed(params, known, again=not whole) if known else None
             if not all(np.isfinite(part[0]).all() for part in (queries, bank) if part):
                 raise DivergedError(f"The encoder's features are not finite at step {step}.")
             if not self.scores:
@@ -93,7 +97,7 @@ class EncoderMonitor:
                     step,
                     scores["rankme"],
                 )
-            return (_knn_top1(bank, queries) if bank else {}) | scores
+            return (_accuracies(bank, queries, whole, self.embed.clock) if bank else {}) | scores
 
 
 @dataclass(frozen=True)
@@ -112,8 +116,16 @@ class ClassifierMonitor:
         return {"top1": 100 * float(right.mean()), "examples": len(right)} if len(right) else {}
 
 
-def _knn_top1(bank: tuple[np.ndarray, Labels], queries: tuple[np.ndarray, Labels]) -> dict[str, float]:
+def _accuracies(
+    bank: tuple[np.ndarray, Labels], queries: tuple[np.ndarray, Labels], linear: bool, clock: Clock
+) -> dict[str, float]:
     (known, labels), (asked, truth) = ([part[pair[1] >= 0] for part in pair] for pair in (bank, queries))
     if not (len(labels) and len(truth)):
         return {}
-    return {"knn_top1": 100 * float(np.mean(knn_predict(known, labels, asked) == truth))}
+    scores = {"knn_top1": 100 * float(np.mean(knn_predict(known, labels, asked) == truth))}
+    if linear:
+        classes, numbers = np.unique(labels, return_inverse=True)
+        probe = fit_probe(known, numbers, len(classes), clock.tick)
+        right = classes[(asked @ probe.kernel + probe.bias).argmax(axis=1)] == truth
+        scores |= {"linear_top1": 100 * float(right.mean()), "examples": len(truth), "train_examples": len(labels)}
+    return scores

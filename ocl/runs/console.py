@@ -80,7 +80,8 @@ def counted(number: int, noun: str) -> str:
 
 
 _FORMATS = {"loss": "loss {:.4f}", "images_per_second": "{:,.0f} images/s", "knn_top1": "kNN {:.1f}%"}
-_FORMATS |= {"rankme": "RankMe {:.1f}", "top1": "top-1 {:.1f}%"}
+_FORMATS |= {"linear_top1": "linear {:.1f}%", "rankme": "RankMe {:.1f}", "top1": "top-1 {:.1f}%"}
+_FORMATS |= {"finetune_top1": "fine-tuned {:.1f}%"}
 
 
 def describe(row: Mapping[str, float]) -> str:
@@ -121,9 +122,9 @@ class ProgressDisplay:
 
 
 def with_progress(
-    items: Iterable[Item], total: int, doing: str, size: Callable[[Item], int] = lambda item: 1
+    items: Iterable[Item], total: int, doing: str, size: Callable[[Item], int] = lambda item: 1, lines: bool = True
 ) -> Iterator[Item]:
-    """Passes `items` on, and shows how far their sizes have come towards `total`."""
+    """Passes `items` on, and shows how far their sizes have come towards `total`. A log gets `lines` for the bar."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     on_terminal, done = sys.stderr.isatty(), 0
     bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
@@ -134,6 +135,6 @@ def with_progress(
             yield item
             done, now = min(done + size(item), total), time.monotonic()
             bar.update(task, completed=done)
-            if not on_terminal and done and now - last_line >= _LINE_SECONDS:
+            if lines and not on_terminal and done and now - last_line >= _LINE_SECONDS:
                 last_line = now
                 log.info("%s: %d of %d, %s left", doing, done, total, duration((now - began) / done * (total - done)))

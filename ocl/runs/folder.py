@@ -132,11 +132,16 @@ class RunFolder:
             raise InputError(f"The workdir {self} is a file.")
         if self.lock.exists() and not self.config.exists() and not self.checkpoints.steps():
             return
-        if found := sorted({entry.name for entry in self.path.glob("*")} - _HARMLESS):
+        if found := foreign_entries(self.path):
             raise InputError(
                 f"The workdir {self} holds something else ({', '.join(found[:3])}) and no config.json of an ocl run. "
                 "Choose a new or empty folder."
             )
+
+
+def foreign_entries(folder: Path) -> list[str]:
+    """What keeps a folder from counting as empty."""
+    return sorted({entry.name for entry in folder.glob("*")} - _HARMLESS)
 
 
 def split_checkpoint_name(name: str | os.PathLike[str]) -> tuple[str, int | None]:

@@ -19,6 +19,11 @@ def accuracy(right: int, examples: int) -> dict[str, Any]:
     return {"top1": 100 * right / examples, "interval": interval, "examples": examples}
 
 
+def logged(row: dict[str, Any], name: str) -> dict[str, Any]:
+    """An accuracy in a row of metrics.jsonl, with its interval."""
+    return accuracy(round(row[name] * row["examples"] / 100), row["examples"])
+
+
 def keep(run: RunFolder, result: dict[str, Any], question: Any) -> str:
     """Asking the same `question` of the same checkpoint replaces the answer, and any other adds a file."""
     digest = hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()[:8]
@@ -28,5 +33,6 @@ def keep(run: RunFolder, result: dict[str, Any], question: Any) -> str:
     return str(path)
 
 
-def kept(run: RunFolder, step: int) -> list[dict[str, Any]]:
-    return [read_json(path) for path in sorted(run.scores.glob(f"*-{step}-*.json"))]
+def kept(run: RunFolder, step: int | None = None) -> list[dict[str, Any]]:
+    """The results for one step, or for all."""
+    return [read_json(path) for path in sorted(run.scores.glob(f"[!.]*-{'*' if step is None else step}-*.json"))]

@@ -6,7 +6,7 @@ from ocl.config.settings import LINEAR
 from ocl.runs import cost, ledger
 from ocl.runs.files import read_rows
 from ocl.runs.folder import Record, RunFolder
-from ocl.runs.scores import accuracy
+from ocl.runs.scores import logged
 
 
 def summarise(run: RunFolder) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def summarise(run: RunFolder) -> dict[str, Any]:
         results = _classifier_results(record, last) | {"split": split}
     else:
         initial = first.get("knn_top1") if first.get("step") == record.first_step else None
-        results = {name: last.get(name) for name in ("knn_top1", "rankme")}
+        results = {name: last.get(name) for name in ("knn_top1", "linear_top1", "rankme")}
         results |= {"initial_knn_top1": initial, "knn_split": split}
     return {
         "workdir": str(run),
@@ -35,9 +35,7 @@ def summarise(run: RunFolder) -> dict[str, Any]:
 
 
 def _classifier_results(record: Record, row: dict[str, Any]) -> dict[str, Any]:
-    score = {"top1": None, "interval": None, "examples": 0}
-    if "top1" in row:
-        score = accuracy(round(row["top1"] * row["examples"] / 100), row["examples"])
+    score = logged(row, "top1") if "top1" in row else {"top1": None, "interval": None, "examples": 0}
     settings, classes = record.settings, len(record.data["classes"])
     capacity = {"trains": "a linear layer" if settings.objective.name == LINEAR else "the whole model"}
     return {

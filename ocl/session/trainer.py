@@ -96,7 +96,8 @@ class Trainer:
             with clock.during("compiling"):
                 step, monitor = self._compile(state), self._monitor(state, scores=reporter is not None)
             loop = Loop(settings, inputs.schedule, devices, step, feed, monitor, clock, self._stop, saver, reporter)
-            loop.run(state, monitor_first=clock.step == record.first_step and not settings.supervised)
+            has_baseline = bool(inputs.schedule.monitor_every) and not settings.supervised
+            loop.run(state, monitor_first=has_baseline and clock.step == record.first_step)
 
     def _first_state(self, run: RunFolder, record: Record, checkpoint: int | None) -> TrainState:
         parent = record.parent
@@ -127,4 +128,4 @@ class Trainer:
         if isinstance(objective, Classifier):
             return ClassifierMonitor(probe, SharedPass(objective.predict, *context), self._inputs.schedule.steps)
         embed = SharedPass(lambda params, images: self.backbone.embed(params["encoder"], images), *context)
-        return EncoderMonitor(probe, embed, scores)
+        return EncoderMonitor(probe, embed, scores, self._inputs.schedule.steps if self.settings.eval.at_end else None)

@@ -7,6 +7,7 @@ import pytest
 from tests.support.commands import (
     ENDLESS,
     FINISHED,
+    TINY,
     attempts,
     checkpoints,
     last_step,
@@ -84,6 +85,27 @@ def test_a_job_runs_to_its_end(cluster, finished, workdir):
     assert json.loads(done.stdout)["step"] == 20
     assert numbers(workdir)[:11] == [pytest.approx(row, 1e-5) for row in numbers(finished)[:11]]
     assert cluster.status(workdir)["state"] == "done"
+
+
+def test_a_study_runs_as_jobs_with_a_cap_on_how_many_at_once(cluster, start, workdir):
+    factors = ["--factor", "objective.mask_ratio=0,0.5", "--factor", "data.flip=false,true", "--seeds", "2"]
+    placement = ["--on", "slurm", "--partition", "cpu", "--max-parallel", "2", "--json"]
+    sweep = start(
+        "sweep", "digits", "--workdir", workdir, *TINY, "train.steps=3", *factors, *placement, env=cluster.variables
+    )
+    queued = []
+    until(
+        lambda: (
+            queued.append(len(cluster.run("squeue", "-h", "-t", "PD,R").splitlines()))
+            or sweep.process.poll() is not None
+        ),
+        300,
+        0.3,
+    )
+    sweep.ends_with(0)
+    assert max(queued) == 2
+    assert cluster.status(workdir)["counts"] == {"done": 8}
+    assert len({cluster.job(run) for run in workdir.glob("runs/*")}) == 8
 
 
 def test_preemption_and_scancel_both_save_and_only_preemption_requeues(cluster, workdir):

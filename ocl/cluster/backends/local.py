@@ -10,7 +10,7 @@ from ocl.cluster.placement import Placement
 from ocl.errors import InputError
 
 
-def _gpus() -> list[str]:
+def visible_gpus() -> list[str]:
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return []
     listing = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -25,16 +25,16 @@ def _gpus() -> list[str]:
 class Local(Backend):
     @classmethod
     def complete(cls, placement: Placement) -> Placement:
-        gpus = _gpus()
+        gpus = visible_gpus()
         if len(gpus) % placement.processes:
             raise InputError(f"--processes ({placement.processes}) must divide this machine's {len(gpus)} GPUs.")
         return placement
 
     def devices(self) -> int:
-        return len(_gpus()) or self.placement.processes
+        return len(visible_gpus()) or self.placement.processes
 
     def commands(self, port: int) -> list[list[str]]:
-        gpus, size = _gpus(), self.placement.processes
+        gpus, size = visible_gpus(), self.placement.processes
         each = len(gpus) // size
         commands = []
         for rank in range(size):

@@ -1,0 +1,1 @@
+"""Studies: recipes that also have `get_study()`, for `ocl sweep`."""

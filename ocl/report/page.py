@@ -1,0 +1,65 @@
+"""A page that holds all that it shows, and the figures on it."""
+
+import base64
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from ocl import __version__
+from ocl.runs.console import cost_in_words, duration, hours
+
+_STYLE: Any = {
+    "text.parse_math": False,  # a level may have dollar signs in it
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # journals refuse the default, Type 3
+    "svg.hashsalt": "ocl",
+    # Okabe and Ito's colours, which stay apart with any colour vision.
+    "axes.prop_cycle": "cycler(color=['#0072B2', '#E69F00', '#009E73', '#D55E00', '#CC79A7', '#56B4E9', '#000000'])",
+}
+
+
+@contextlib.contextmanager
+def drawing() -> Iterator[None]:
+    """Figures are made and saved within this block, whatever the user's own matplotlibrc says."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def panels(rows: int, columns: int, width: float = 4.2) -> tuple[Figure, Any]:
+    figure = Figure((width * columns + 1, 3.1 * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def saved(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind, metadata={"CreationDate" if kind == "pdf" else "Date": None})
+    return buffer.getvalue()
+
+
+def render(template: str, **values: Any) -> bytes:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ocl.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"hours": hours, "duration": duration, "cost": cost_in_words, "inline": _inline}
+    return environment.get_template(template).render(version=__version__, **values).encode(errors="replace")
+
+
+def _inline(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(saved(figure, "svg")).decode()

@@ -1,0 +1,165 @@
+"""A study's figures."""
+
+import collections
+import itertools
+import statistics
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from ocl.report.page import panels
+from ocl.runs.files import read_rows
+from ocl.study.findings import Analysis
+from ocl.study.folder import Cell, Study
+from ocl.study.results import METRICS, metrics_of
+
+_MOST_PAIRS = 6
+_MARKERS, _DASHES = "os^DvPX", ("-", "--", ":", "-.")
+
+
+def study_figures(analysis: Analysis) -> dict[str, Figure]:
+    if not any(result.scores for result in analysis.results):
+        return {}
+    drawers = {"heat_map": _heat_map, "interaction": _interaction, "cost": _cost, "curves": _curves}
+    return {name: draw(analysis) for name, draw in drawers.items()}
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
+    """The points of (cost, score) that no cheaper one matches, from the cheapest."""
+    front: list[int] = []
+    for number in sorted(range(len(points)), key=lambda number: (points[number][0], -points[number][1])):
+        if not front or points[number][1] > points[front[-1]][1]:
+            front.append(number)
+    return front
+
+
+def _keys(study: Study) -> list[str]:
+    return list(study.varied or study.factors)
+
+
+def _pairs(study: Study) -> list[tuple[str, str]]:
+    """A factor for the rows or lines, if there are two, and one for the horizontal axis."""
+    keys = _keys(study)
+    return [*itertools.combinations(keys, 2)][:_MOST_PAIRS] if len(keys) > 1 else [("", keys[0])]
+
+
+def _grid(analysis: Analysis, metric: str, pair: tuple[str, str], seed: int | None = None) -> Float[np.ndarray, "a b"]:
+    """The mean over any other factors, or NaN if one of those cells has no score: a partial mean would mislead."""
+    scores = collections.defaultdict(list)
+    for result in analysis.results:
+        if metric in result.scores and seed in (None, result.seed):
+            scores[result.cell.name].append(result.scores[metric])
+    means = collections.defaultdict(list)
+    for cell in analysis.study.cells:
+        means[cell.levels.get(pair[0], ""), cell.levels[pair[1]]].append(np.mean(scores[cell.name] or np.nan))
+    rows, columns = (analysis.study.factors.get(key, [""]) for key in pair)
+    return np.array([[np.mean(means[row, column] or np.nan) for column in columns] for row in rows])
+
+
+def _brief(text: str) -> str:
+    return text if len(text) <= 20 else f"…{text[-19:]}"
+
+
+def _by_pair(analysis: Analysis) -> tuple[Figure, list[tuple[Any, str, tuple[str, str]]]]:
+    study = analysis.study
+    pairs, metrics = _pairs(study), metrics_of(study)
+    figure, axes = panels(len(pairs), len(metrics))
+    places = [(axes[row, at], metric, pair) for row, pair in enumerate(pairs) for at, metric in enumerate(metrics)]
+    for axis, metric, (_, across) in places:
+        levels = study.factors[across]
+        axis.set_xticks(range(len(levels)), map(_brief, levels), rotation=30 * (sum(map(len, levels)) > 40))
+        axis.set(xlabel=study.short(across), title=f"{METRICS[metric]}, top-1 (%)")
+    return figure, places
+
+
+def _heat_map(analysis: Analysis) -> Figure:
+    figure, places = _by_pair(analysis)
+    for axis, metric, pair in places:
+        grid, levels = _grid(analysis, metric, pair), analysis.study.factors.get(pair[0], [""])
+        image = axis.imshow(grid, cmap="viridis", aspect="auto")
+        axis.set_yticks(range(len(levels)), map(_brief, levels))
+        axis.set_ylabel(analysis.study.short(pair[0]))
+        axis.spines[:].set_visible(False)
+        for (row, column), value in np.ndenumerate(grid):
+            text, colour = ("none", "grey") if np.isnan(value) else (f"{value:.1f}", "black")
+            colour = "white" if not np.isnan(value) and image.norm(value) < 0.6 else colour
+            axis.text(column, row, text, ha="center", va="center", color=colour, size=11 if grid.size < 30 else 7)
+    return figure
+
+
+def _interaction(analysis: Analysis) -> Figure:
+    (figure, places), study = _by_pair(analysis), analysis.study
+    for axis, metric, pair in places:
+        grid, runs = _grid(analysis, metric, pair), [_grid(analysis, metric, pair, seed) for seed in study.seeds]
+        lines = []
+        for row, means in enumerate(grid):
+            across = np.arange(len(means)) + 0.04 * (row - (len(grid) - 1) / 2)
+            lines += axis.plot(across, means, marker=_MARKERS[row % len(_MARKERS)], color=f"C{row}")
+            for run in runs:
+                axis.plot(across, run[row], ".", color=f"C{row}", alpha=0.35)
+        axis.set_xlim(-0.3, grid.shape[1] - 0.7)
+        if pair[0] and metric == metrics_of(study)[-1]:
+            names = map(_brief, study.factors[pair[0]])
+            axis.legend(lines, names, title=study.short(pair[0]), loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def _look(study: Study, cell: Cell) -> dict[str, Any]:
+    """The first factor picks the colour, and the second the marker and the dashes."""
+    first, second, *_ = [*(study.factors[key].index(cell.levels[key]) for key in _keys(study)), 0]
+    return {
+        "color": f"C{first}",
+        "marker": _MARKERS[second % len(_MARKERS)],
+        "linestyle": _DASHES[second % len(_DASHES)],
+    }
+
+
+def _legend(figure: Figure, study: Study, lines: bool) -> None:
+    handles = {}
+    for number, key in enumerate(_keys(study)[:2]):
+        for cell in study.cells:
+            shape = {"color": "grey"} | ({} if lines else {"linestyle": "none"})
+            colour = {"marker": "", "linestyle": "-", "linewidth": 5}
+            look: Any = _look(study, cell) | (shape if number else colour)
+            handles[f"{study.short(key)} {_brief(cell.levels[key])}"] = Line2D([], [], **look)
+    figure.legend(handles.values(), [textwrap.fill(name, 28) for name in handles], loc="outside right upper")
+
+
+def _cost(analysis: Analysis) -> Figure:
+    study, metrics = analysis.study, metrics_of(analysis.study)
+    figure, (axes,) = panels(1, len(metrics))
+    for axis, metric in zip(axes, metrics, strict=True):
+        scored = [pair for pair in zip(study.cells, analysis.cells, strict=True) if pair[1][metric]["seeds"]]
+        points = [(summary["step_device_hours"]["mean"], summary[metric]["mean"]) for _, summary in scored]
+        front = np.array([points[number] for number in pareto_front(points)]).reshape(-1, 2)
+        axis.step(*front.T, where="post", color="grey", linewidth=1)
+        axis.plot(*front.T, "o", color="grey", markersize=12, fillstyle="none")
+        for (cell, summary), point in zip(scored, points, strict=True):
+            axis.errorbar(*point, summary[metric]["std"], elinewidth=0.8, **_look(study, cell))
+        axis.set(xlabel="device-hours of training steps", title=f"{METRICS[metric]}, top-1 (%)")
+        axis.set_xlim(0, 1.08 * max((hours for hours, _ in points), default=1) or 1)
+        axis.locator_params(axis="x", nbins=5)
+    _legend(figure, study, lines=False)
+    return figure
+
+
+def _curves(analysis: Analysis) -> Figure:
+    figure, (axes,) = panels(1, 2)
+    titles = {"knn_top1": "kNN, top-1 (%)", "loss": "pretext loss, which does not rank cells"}
+    for cell, results in itertools.groupby(analysis.results, lambda result: result.cell):
+        rows = [row for result in results if result.scores for row in read_rows(result.run.metrics)]
+        for axis, name in zip(axes, titles, strict=True):
+            values = collections.defaultdict(list)
+            for row in rows:
+                if name in row:
+                    values[row["step"] * cell.epochs / cell.updates].append(row[name])
+            look = _look(analysis.study, cell) | {"markersize": 3 * (len(values) < 15), "linewidth": 1.2}
+            axis.plot(sorted(values), [statistics.fmean(values[epoch]) for epoch in sorted(values)], **look)
+            axis.set(xlabel="epoch", title=titles[name])
+    _legend(figure, analysis.study, lines=True)
+    return figure

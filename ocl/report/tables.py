@@ -1,0 +1,82 @@
+"""A study's results as CSV and LaTeX."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ocl.study.findings import Analysis, controls, protocol
+from ocl.study.results import METRICS, metrics_of
+
+_EFFECT_COLUMNS = ("metric", "factor", "contrast", "estimate", "low", "high")
+_HOURS = ("wall_hours", "device_hours", "gpu_hours", "step_device_hours", "compile_device_hours")
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
+    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " ",
+}  # fmt: skip
+
+
+def results_csv(analysis: Analysis) -> bytes:
+    study, metrics = analysis.study, metrics_of(analysis.study)
+    tuning = ["finetune_status", "finetune_device_hours"] * (study.finetune is not None)
+    followed = ("learning_rate", "tokens_per_view", "negatives")
+    header = [*study.factors, "seed", "status", *metrics, "loss", "updates", "images_seen", *followed]
+    rows = [
+        [
+            *result.cell.levels.values(),
+            *(result.seed, result.status, *map(result.scores.get, metrics), result.loss),
+            *(result.cost["steps"], result.cost["images_seen"], *(getattr(result.cell, name) for name in followed)),
+            *(result.cost[name] for name in ("nominal_flops", *_HOURS)),
+            *(getattr(result, name) for name in tuning),
+        ]
+        for result in analysis.results
+    ]
+    return _csv([[*header, "nominal_flops", *_HOURS, *tuning], *rows])
+
+
+def effects_csv(analysis: Analysis) -> bytes:
+    known = [effect for effect in analysis.effects if effect.estimate is not None]
+    return _csv([_EFFECT_COLUMNS, *([getattr(effect, name) for name in _EFFECT_COLUMNS] for effect in known)])
+
+
+def _csv(rows: Sequence[Sequence[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows([map(_no_formula, row) for row in rows])
+    return text.getvalue().encode(errors="replace")
+
+
+def _no_formula(value: Any) -> Any:
+    """A spreadsheet evaluates text that starts with one of these, unless an apostrophe comes first."""
+    is_formula = isinstance(value, str) and value.startswith(tuple("=+-@\t\r"))
+    return f"'{value}" if is_formula and not re.fullmatch(r"-[\d.]+(e[+-]\d+)?", value) else value
+
+
+def mean_and_deviation(summary: dict[str, Any], plus_minus: str = " ± ", digits: int = 1) -> str:
+    return plus_minus.join(f"{summary[name]:.{digits}f}" for name in ("mean", "std") if summary[name] is not None)
+
+
+def latex_table(analysis: Analysis) -> bytes:
+    """It needs no package."""
+    study, metrics = analysis.study, metrics_of(analysis.study)
+    header = [*map(study.short, study.factors), *map(METRICS.__getitem__, metrics), "seeds", "updates", "device-hours"]
+    rows = [
+        [
+            *map(_latex, cell.levels.values()),
+            *(mean_and_deviation(summary[metric], r" $\pm$ ") or "--" for metric in metrics),
+            "/".join(dict.fromkeys(str(summary[metric]["seeds"]) for metric in metrics)),
+            f"{cell.updates:,}",
+            "--" if (hours := summary["device_hours"]["mean"]) is None else f"{hours:.3g}",
+        ]
+        for cell, summary in zip(study.cells, analysis.cells, strict=True)
+    ]
+    caption = f"Mean and standard deviation over seeds. {protocol(study)} {controls(study)} Device-hours are a run's."
+    heading, *body = (" & ".join(row) + r" \\" for row in [list(map(_latex, header)), *rows])
+    columns = "l" * len(study.factors) + "r" * (len(header) - len(study.factors))
+    lines = [r"\begin{table}", r"\centering", rf"\caption{{{_latex(caption)}}}", rf"\begin{{tabular}}{{{columns}}}"]
+    lines += [r"\hline", heading, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join(lines).encode(errors="replace")
+
+
+def _latex(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in text)

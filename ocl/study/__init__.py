@@ -1,0 +1,1 @@
+"""Factorial studies: their design, their runs, and what each factor did. Nothing here needs JAX."""

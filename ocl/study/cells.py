@@ -1,0 +1,197 @@
+"""From a design to the settings of every run, under the study's controls. All are checked before any starts."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ocl import preflight
+from ocl.config.recipes import configure
+from ocl.config.schedule import Schedule
+from ocl.config.settings import FINETUNE, SPECS, Settings, flatten
+from ocl.config.validate import resolve, with_fitting_batch
+from ocl.config.values import checked, parse_overrides
+from ocl.data.dataset import Dataset
+from ocl.data.sources import HOLDOUT, USUAL_HOLDOUT, locate
+from ocl.errors import InputError
+from ocl.model.shape import step_flops
+from ocl.plan import published_size
+from ocl.runs.console import counted, log
+from ocl.runs.folder import RunFolder
+from ocl.study.design import RATE_RULES, Design, Levels, cell_name, label
+from ocl.study.folder import Cell, Study, StudyFolder
+from ocl.transfer import classifier_settings
+
+# A factor that is one of these moves the budget or the rate on purpose, so the controls hold within each of its levels.
+_CONTROLLED = ("train.epochs", "train.steps", "train.base_learning_rate")
+
+
+@dataclass(frozen=True)
+class Task:
+    run: RunFolder
+    settings: Settings
+    cell: Cell
+    after: RunFolder | None = None  # the run whose encoder it fine-tunes
+
+
+@dataclass(frozen=True)
+class _Data:
+    examples: int
+    channels: int
+    identity: dict[str, Any]
+
+
+class Planner:
+    def __init__(self, recipe: Path, overrides: Sequence[str], design: Design, needs_data: bool) -> None:
+        """Unless it `needs_data`, a shipped recipe's source may be absent."""
+        self._recipe, self._design, self._needs_data = recipe, design, needs_data
+        self._changes = parse_overrides(overrides)
+        self._base = flatten(configure(recipe, dict(self._changes), {}).to_dict())
+        counts_steps = "train.steps" in design.factors or (
+            self._base["train.steps"] and "train.epochs" not in design.factors
+        )
+        self._hold = design.hold or ("updates" if counts_steps else "epochs")
+        self._seen: dict[Any, _Data] = {}
+        self._teachable: dict[Any, int] = {}
+
+    def plan(self, folder: StudyFolder, finetune: list[str] | None) -> tuple[Study, list[Task]]:
+        """The tasks go seed by seed, so that a study that is cut short has whole blocks."""
+        design, seeds = self._design, [self._base["seed"] + number for number in range(self._design.seeds)]
+        checked("seed", seeds[-1])
+        cells, tasks = [], []
+        for levels in design.cells:
+            try:
+                settings = self._settings(levels)
+                cells.append(cell := self._cell(levels, settings))
+                for seed in seeds:
+                    tasks.append(task := Task(folder.run(cell, seed), settings.replace({"seed": seed}), cell))
+                    if finetune is not None:
+                        tasks.append(self._fine_tune(task, folder.run(cell, seed, "finetunes"), finetune))
+            except InputError as error:
+                where = ", ".join(f"{key}={label(value)}" for key, value in levels.items())
+                raise InputError(f"The cell with {where} cannot run: {error}") from error
+        factors = {key: list(map(label, values)) for key, values in design.factors.items()}
+        base = {key: label(value) for key, value in self._base.items() if not key.startswith("finetune.")}
+        study = Study(self._recipe.stem, base, factors, seeds, self._hold, design.rate_rule, finetune, cells)
+        return study, sorted(tasks, key=lambda task: task.settings.seed)
+
+    def _resolved(self, levels: Levels) -> Settings:
+        changes = dict(self._changes)
+        if "train.steps" in levels or "train.epochs" in levels:
+            changes = {key: value for key, value in changes.items() if key not in ("train.steps", "train.epochs")}
+        return resolve(configure(self._recipe, changes | levels | {"eval.at_end": True}, {}))
+
+    def _settings(self, levels: Levels) -> Settings:
+        """The reference for both controls is the recipe, and no level: so a new level changes no other cell."""
+        settings = self._resolved(levels)
+        if settings.supervised:
+            raise InputError("A study pretrains. Add --finetune to score each encoder by fine-tuning too.")
+        train, examples = settings.train, self._data(settings).examples
+        growth = train.batch_size / self._base["train.batch_size"]
+        rate = train.base_learning_rate * growth ** (RATE_RULES[self._design.rate_rule] - 1)
+        settings, own = settings.replace({"train.base_learning_rate": rate}), Schedule.of(settings, examples)
+        if self._hold == ("updates" if train.steps else "epochs"):
+            return settings
+        reference = self._resolved({key: value for key, value in levels.items() if key in _CONTROLLED})
+        length = Schedule.of(reference, self._data(reference).examples)
+        share = {
+            "updates": 1,
+            "epochs": own.steps_per_epoch / length.steps_per_epoch,
+            "flops": self._step_flops(reference) / self._step_flops(settings),
+        }
+        steps = checked("train.steps", max(round(length.steps * share[self._hold]), 1))
+        return settings.replace({"train.steps": steps, "train.epochs": None})
+
+    def _step_flops(self, settings: Settings) -> int:
+        return step_flops(settings.replace({"data.channels": self._data(settings).channels}), "xla")[0]
+
+    def _cell(self, levels: Levels, settings: Settings) -> Cell:
+        data = self._data(settings)
+        schedule = Schedule.of(settings, data.examples)
+        return Cell(
+            name=cell_name(levels),
+            levels={key: label(value) for key, value in levels.items()},
+            updates=schedule.steps,
+            epochs=schedule.steps / schedule.steps_per_epoch,
+            images_seen=schedule.steps * settings.train.batch_size,
+            learning_rate=schedule.learning_rate,
+            tokens_per_view=settings.view_patches + 1,
+            negatives=settings.contrast_size - 1,
+            flops=schedule.steps * self._step_flops(settings),
+            data=data.identity,
+        )
+
+    def _data(self, settings: Settings) -> _Data:
+        """Opened once for all the cells that share it."""
+        key = settings.data, settings.eval, settings.init and (settings.init, settings.model)
+        if key not in self._seen and not self._needs_data and (examples := published_size(settings.data)):
+            self._seen[key] = _Data(examples, settings.data.channels or 3, {})
+        if key not in self._seen:
+            inputs = preflight.Inputs.start(settings)
+            probe, dataset = inputs.probe, inputs.dataset
+            assert probe and probe.whole_bank and dataset.settings.data.channels
+            identity = {
+                "images": len(dataset.train),
+                "sample": hashlib.sha256(inputs.fingerprint["sample"].encode()).hexdigest()[:16],
+                "scored_on": settings.eval.source or settings.data.source,
+                "split": probe.split,
+                "scored_images": len(probe.whole),
+                "labelled_images": len(probe.whole_bank),
+            }
+            self._seen[key] = _Data(len(dataset.train), dataset.settings.data.channels, identity)
+        return self._seen[key]
+
+    def _fine_tune(self, pretraining: Task, run: RunFolder, overrides: list[str]) -> Task:
+        """On the splits that the probes use."""
+        known, cell = pretraining.settings, pretraining.cell
+        source = known.eval.source or known.data.source
+        splits = [f"data.split={label(known.data.split)}", f"data.holdout={known.data.holdout}"]
+        if cell.data and locate(source) != locate(known.data.source):
+            splits = [f"data.holdout={USUAL_HOLDOUT * (cell.data['split'] == HOLDOUT)}"]
+        arguments = [*splits, f"eval.split={label(known.eval.split)}", *overrides, f"seed={known.seed}"]
+        settings = classifier_settings(FINETUNE, str(pretraining.run), source, None, arguments, known)
+        if cell.data:
+            if settings.data not in self._teachable:
+                self._teachable[settings.data] = len(Dataset.open(settings, surveyed=True).train)
+            settings = with_fitting_batch(settings, self._teachable[settings.data])
+            Schedule.of(settings, self._teachable[settings.data])
+        return Task(run, settings, cell, pretraining.run)
+
+
+def check_continues(folder: StudyFolder, study: Study, tasks: Sequence[Task]) -> None:
+    """Levels and seeds may come and go. Anything else would make the runs that exist unlike the new ones."""
+    saved, begun = folder.read(), folder.all_runs()
+    if saved is None:
+        return folder.check_unused()
+    if not any(run.record() for run in begun):
+        return None
+    before, now = (_terms(each) for each in (saved, study))
+    changes = [
+        f"{key} was {before[key]} and is now {now[key]}" for key in before if before[key] != now.get(key, before[key])
+    ]
+    earlier = {cell.name: cell.data for cell in saved.cells}
+    for cell in study.cells:
+        # The data may have moved.
+        was, is_now = (data | {"scored_on": ""} for data in (earlier.get(cell.name, cell.data), cell.data))
+        if cell.data and was != is_now and not changes:
+            changes.append("the images to train or to score on have changed")
+    if changes:
+        raise InputError(
+            f"This study began otherwise: {'; '.join(changes)}. Its runs would not be comparable, so restore that, or "
+            "use a new --workdir."
+        )
+    for task in tasks:
+        preflight.resumed_settings(task.settings, task.run.record(), None)
+    if dropped := {run.path for run in begun} - {task.run.path for task in tasks}:
+        log.warning(
+            "This command leaves %s out of the study. Their folders stay.", counted(len(dropped), "earlier run")
+        )
+    return None
+
+
+def _terms(study: Study) -> dict[str, Any]:
+    fixed = {key: value for key, value in study.settings.items() if SPECS[key].kind != "free" and key != "seed"}
+    terms = {"the list of factors": ", ".join(sorted(study.factors)), "--hold": study.hold}
+    tuning = {} if study.finetune is None else {"--finetune-setting": study.finetune}
+    return terms | {"--rate-rule": study.rate_rule} | tuning | fixed

@@ -1,0 +1,108 @@
+"""What a study varies and what it holds equal, from a study file and from flags."""
+
+import hashlib
+import itertools
+import math
+import re
+import runpy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ocl.config.values import checked, parse_overrides
+from ocl.errors import InputError, suggestion
+
+Levels = dict[str, Any]  # a value for each factor
+
+HOLDS = ("epochs", "updates", "flops")
+RATE_RULES = {"linear": 1.0, "sqrt": 0.5, "fixed": 0.0}  # the power of the batch that the peak rate follows
+MAX_RUNS = 2000
+_SEEDS = 3
+_OPTIONS = ("factors", "cells", "seeds", "hold", "rate_rule")
+
+
+@dataclass(frozen=True)
+class Design:
+    factors: dict[str, list[Any]]
+    cells: list[Levels]
+    seeds: int
+    hold: str | None  # None is whichever the recipe counts its length in
+    rate_rule: str
+
+
+def label(value: Any) -> str:
+    """A level as the command line would take it."""
+    if isinstance(value, tuple):
+        return f"({','.join(map(label, value))})"
+    return f"{value:.12g}" if isinstance(value, float) else value if isinstance(value, str) else str(value).lower()
+
+
+def cell_name(levels: Levels) -> str:
+    """A folder's name, which does not depend on the other cells or on the order of the factors."""
+    name = "_".join(f"{key.rpartition('.')[2]}-{label(levels[key])}" for key in sorted(levels))
+    plain = re.sub(r"[^a-z0-9_.-]+", "-", name.lower())[:100]
+    return name if plain == name else f"{plain}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def read_design(recipe: Path, flags: Sequence[str], **options: Any) -> Design:
+    """What the recipe's `get_study()` returns, if it has one, with `--factor` flags and other `options` over it."""
+    given = _from_file(recipe) | {name: value for name, value in options.items() if value is not None}
+    factors = {key: [checked(key, value) for value in levels] for key, levels in given.get("factors", {}).items()}
+    flagged = dict(map(_parse_factor, flags))
+    if len(flagged) < len(flags):
+        raise InputError("Two --factor flags name one setting. Give all of its levels in one, with commas between.")
+    factors |= flagged
+    listed = [{key: checked(key, value) for key, value in cell.items()} for cell in given.get("cells", [{}])]
+    if not listed or any(cell.keys() != listed[0].keys() or cell.keys() & factors.keys() for cell in listed):
+        raise InputError(f"Each of the cells in {recipe} must set the same settings, and none that is also a factor.")
+    seeds = given.get("seeds", _SEEDS)
+    _check(factors, listed, seeds, given)
+    crossed = [dict(zip(factors, values, strict=True)) for values in itertools.product(*factors.values())]
+    cells = [cell | more for cell in listed for more in crossed]
+    if len({cell_name(cell) for cell in cells}) < len(cells):
+        raise InputError(f"{recipe} lists a cell twice.")
+    factors = {key: list(dict.fromkeys(cell[key] for cell in cells)) for key in cells[0]}
+    return Design(factors, cells, seeds, given.get("hold"), given.get("rate_rule", "linear"))
+
+
+def _check(factors: dict[str, list[Any]], listed: list[Levels], seeds: Any, given: Mapping[str, Any]) -> None:
+    if not factors and not listed[0]:
+        raise InputError("A study needs a factor, such as --factor objective.mask_ratio=0.2,0.4,0.8.")
+    if "seed" in factors or "seed" in listed[0]:
+        raise InputError("The seed is no factor: --seeds N runs every cell with the same N seeds.")
+    for key, levels in factors.items():
+        if not levels or len(set(map(label, levels))) < len(levels):
+            raise InputError(f"The levels of {key} must differ from each other, but are: {list(map(label, levels))}.")
+    if type(seeds) is not int or seeds < 1:
+        raise InputError(f"seeds must be how many there are, such as 3, but is {seeds!r}.")
+    if (runs := len(listed) * math.prod(map(len, factors.values())) * seeds) > MAX_RUNS:
+        raise InputError(f"The study has {runs:,} runs, and the limit is {MAX_RUNS:,}.")
+    for name, allowed in (("hold", HOLDS), ("rate_rule", RATE_RULES)):
+        if name in given and given[name] not in list(allowed):
+            raise InputError(f"{name} must be one of {', '.join(allowed)}, but is {given[name]!r}.")
+
+
+def _parse_factor(text: str) -> tuple[str, list[Any]]:
+    name, equals, levels = text.partition("=")
+    parts = [part.strip() for part in re.split(r",(?![^(]*\))", levels.strip().strip("[]{}").rstrip(", "))]
+    if not equals or not all(parts):
+        raise InputError(f"--factor takes a setting and its levels, as in train.batch_size=256,1024, but is {text!r}.")
+    pairs = [parse_overrides([f"{name}={part}"]).popitem() for part in parts]
+    return pairs[0][0], [value for _, value in pairs]
+
+
+def _from_file(recipe: Path) -> dict[str, Any]:
+    try:
+        given = dict(runpy.run_path(str(recipe)).get("get_study", dict)())
+    except Exception as error:
+        raise InputError(f"get_study() in {recipe} must return a dict. {type(error).__name__}: {error}") from error
+    for name in given:
+        if name not in _OPTIONS:
+            raise InputError(f"The study {recipe} has an unknown option, {name}.{suggestion(str(name), _OPTIONS)}")
+    factors, cells = given.get("factors", {}), given.get("cells", [])
+    if not isinstance(factors, Mapping) or not all(isinstance(v, list | tuple | range) for v in factors.values()):
+        raise InputError(f'The factors in {recipe} must be like {{"train.batch_size": [256, 1024]}}.')
+    if not isinstance(cells, list | tuple) or not all(isinstance(cell, Mapping) for cell in cells):
+        raise InputError(f'The cells in {recipe} must be like [{{"train.batch_size": 256}}, ...].')
+    return given

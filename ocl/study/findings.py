@@ -1,0 +1,131 @@
+"""A study's results, analysed and put into plain sentences."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ocl.runs.console import counted
+from ocl.study.effects import Effect, Observation, anova, estimate_effects
+from ocl.study.folder import Cell, Study
+from ocl.study.results import METRICS, Result, metrics_of, summarise_cells
+
+# What can move with a factor: its name, and how it is written.
+QUANTITIES = {
+    "updates": ("updates", "{:,}"),
+    "epochs": ("epochs", "{:.4g}"),
+    "learning_rate": ("peak learning rate", "{:.3g}"),
+    "tokens_per_view": ("tokens per view", "{}"),
+    "negatives": ("negatives", "{:,}"),
+    "flops": ("nominal FLOPs", "{:.3g}"),
+}
+_RULES = {"linear": "proportional to the batch", "sqrt": "proportional to the batch's square root", "fixed": "fixed"}
+_MOVED = 1.02  # less than this is the rounding of epochs to whole batches
+
+
+@dataclass(frozen=True)
+class Analysis:
+    study: Study
+    results: Sequence[Result]
+    cells: list[dict[str, Any]]
+    effects: list[Effect]
+
+    @classmethod
+    def of(cls, study: Study, results: Sequence[Result]) -> "Analysis":
+        scores = {metric: _observations(results, metric) for metric in metrics_of(study)}
+        return cls(study, results, summarise_cells(study, results), estimate_effects(study.varied, scores))
+
+    def anova(self, metric: str) -> list[dict[str, Any]]:
+        return anova(self.study.varied, _observations(self.results, metric))
+
+    def findings(self, metric: str) -> list[str]:
+        """Every main effect, the interactions that are clear, and the reason for whatever is not known."""
+        effects = [effect for effect in self.effects if effect.metric == metric]
+        interactions = [effect for effect in effects if len(effect.levels) > 1]
+        known = [effect for effect in effects if effect.estimate is not None]
+        sentences = [self._sentence(effect) for effect in known if len(effect.levels) == 1 or effect.is_clear]
+        if interactions and all(effect.low is not None and not effect.is_clear for effect in interactions):
+            widest = max(max(-(effect.low or 0), effect.high or 0) for effect in interactions)
+            sentences.append(f"No interaction is clear, though one of up to {widest:.1f} points is not ruled out.")
+        unknown = collections.defaultdict(list)
+        for effect in effects:
+            if effect.estimate is None:
+                unknown[effect.obstacle].append(" x ".join(map(self.study.short, effect.levels)))
+        for why, names in unknown.items():
+            some = "some effects" if known else "the effect"
+            sentences.append(f"No estimate for {some} of {' or '.join(dict.fromkeys(names))}: {why}.")
+        return sentences or ["No factor has two levels yet, so there is nothing to compare."]
+
+    def shortfall(self) -> str | None:
+        states = collections.Counter(result.status for result in self.results if result.status != "done")
+        counts = ", ".join(f"{count} {state}" for state, count in states.items())
+        return f"Of {counted(len(self.results), 'run')}, these have no score: {counts}." if states else None
+
+    def _sentence(self, effect: Effect) -> str:
+        (first, *others), short = effect.levels.items(), self.study.short
+        subject = f"{short(first[0])} {first[1][0]} against {first[1][1]}"
+        for key, (later, base) in others:
+            subject += f", at {short(key)} {later} rather than {base}"
+        size = f"{effect.estimate:+z.1f} points{' more' * bool(others)}"
+        if effect.low is None:
+            return f"{subject}: {size} ({effect.obstacle})."
+        doubt = "" if effect.is_clear else ", not clear of zero"
+        return f"{subject}: {size} ({effect.low:z.1f} to {effect.high:z.1f}){doubt}."
+
+
+def _observations(results: Sequence[Result], metric: str) -> list[Observation]:
+    return [Observation(each.cell.levels, each.seed, each.scores[metric]) for each in results if metric in each.scores]
+
+
+def quantity(cell: Cell, name: str) -> str:
+    return QUANTITIES[name][1].format(getattr(cell, name))
+
+
+def controls(study: Study) -> str:
+    budgets, (words, form) = [getattr(cell, study.hold) for cell in study.cells], QUANTITIES[study.hold]
+    budget = " to ".join(dict.fromkeys(form.format(value) for value in (min(budgets), max(budgets))))
+    return f"Held equal: {words} ({budget} a run). Learning rate: {_RULES[study.rate_rule]}."
+
+
+def what_else_moved(study: Study) -> list[str]:
+    """For each factor, the quantities that it drags along, where the other factors are at their first levels."""
+    sentences = []
+    for key in study.varied:
+        groups = collections.defaultdict(list)
+        for cell in study.cells:
+            groups[tuple(level for other, level in cell.levels.items() if other != key)].append(cell)
+        cells = max(groups.values(), key=len)
+        cells = cells if len(cells) > 1 else study.cells
+        moved = [
+            f"{words} ({' / '.join(quantity(cell, name) for cell in cells)})"
+            for name, (words, _) in QUANTITIES.items()
+            if max(values := [getattr(cell, name) for cell in cells]) > _MOVED * min(values)
+        ]
+        subject = f"With {study.short(key)} {' / '.join(cell.levels[key] for cell in cells)}"
+        sentences.append(
+            f"{subject}, these moved too: {', '.join(moved)}." if moved else f"{subject}, nothing else moved."
+        )
+    return sentences
+
+
+def confounding(study: Study) -> list[str]:
+    """What could not be estimated even if every run finished."""
+    planned = {"": [Observation(cell.levels, 0, 0.0) for cell in study.cells]}
+    obstacles = (effect.obstacle for effect in estimate_effects(study.varied, planned) if effect.estimate is None)
+    return [f"In this design, {why}." for why in list(dict.fromkeys(obstacles))[:3]]
+
+
+def protocol(study: Study) -> str:
+    """What the scores are scores of."""
+    places = dict.fromkeys(
+        f"{data['scored_images']:,} images of the split {data['split']} of {Path(data['scored_on']).name}, "
+        f"with {data['labelled_images']:,} labelled images to learn from"
+        for cell in study.cells
+        if (data := cell.data)
+    )
+    tuning = f" {METRICS['finetune_top1'].capitalize()} trains the whole encoder." * (study.finetune is not None)
+    return (
+        f"Top-1 accuracy in percent on {'; or '.join(places)}. kNN has 20 neighbours, and the linear probe is logistic "
+        f"regression with a cross-validated penalty, both on frozen CLS features.{tuning}"
+    )

@@ -1,0 +1,94 @@
+"""The layout of a study's folder, and its study.json."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ocl.errors import InputError
+from ocl.runs.files import read_json, write_json
+from ocl.runs.folder import RunFolder, foreign_entries
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One combination of levels, with all that follows from it. It is run once for each seed."""
+
+    name: str
+    levels: dict[str, str]
+    updates: int
+    epochs: float
+    images_seen: int
+    learning_rate: float  # at its peak
+    tokens_per_view: int
+    negatives: int
+    flops: int  # nominal
+    data: dict[str, Any]  # what it trains and is scored on
+
+
+@dataclass(frozen=True)
+class Study:
+    recipe: str
+    settings: dict[str, Any]  # before any factor changes them
+    factors: dict[str, list[str]]
+    seeds: list[int]
+    hold: str
+    rate_rule: str
+    finetune: list[str] | None  # the settings of the fine-tunes, if there are any
+    cells: list[Cell]
+
+    @property
+    def varied(self) -> dict[str, list[str]]:
+        return {key: levels for key, levels in self.factors.items() if len(levels) > 1}
+
+    def short(self, key: str) -> str:
+        """A factor's name without its group, unless another has the same."""
+        leaves = [name.rpartition(".")[2] for name in self.factors]
+        return leaf if leaves.count(leaf := key.rpartition(".")[2]) == 1 else key
+
+    def title(self, cell: Cell) -> str:
+        return ", ".join(f"{self.short(key)} {cell.levels[key]}" for key in self.varied or self.factors)
+
+
+class StudyFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = RunFolder(path).path
+        self.file = self.path / "study.json"
+        self.lock = self.path / ".ocl-sweep-lock"
+        self.stop_request = self.path / "stop-request"
+        self.compiled = self.path / "compiled"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def run(self, cell: Cell, seed: int, stage: str = "runs") -> RunFolder:
+        return RunFolder(self.path / stage / f"{cell.name}_seed-{seed}")
+
+    def all_runs(self) -> list[RunFolder]:
+        """With those of levels that the study no longer has: they were paid for too."""
+        places: list[Path] = sorted([*self.path.glob("runs/*"), *self.path.glob("finetunes/*")])
+        return [run for run in map(RunFolder, places) if run.is_run()]
+
+    def read(self) -> Study | None:
+        saved = read_json(self.file)
+        if not (isinstance(saved, dict) and {"format_version", "cells"} <= set(saved)):
+            return None
+        if (version := saved.pop("format_version")) > FORMAT_VERSION:
+            raise InputError(f"{self} has format {version}, from a newer ocl. Upgrade to open it.")
+        cells = [Cell(**cell) for cell in saved.pop("cells")]
+        return Study(**saved, cells=cells)
+
+    def write(self, study: Study) -> None:
+        write_json(self.file, {"format_version": FORMAT_VERSION, **dataclasses.asdict(study)})
+
+    def check_unused(self) -> None:
+        if self.path.is_file():
+            raise InputError(f"The workdir {self} is a file.")
+        if found := [name for name in foreign_entries(self.path) if name != self.lock.name]:
+            raise InputError(
+                f"The workdir {self} holds something else ({', '.join(found[:3])}) and no study. "
+                "Choose a new or empty folder."
+            )

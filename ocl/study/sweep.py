@@ -1,0 +1,130 @@
+"""Running what a study is missing. Each run is a job, as `ocl submit` makes them."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+from ocl.cluster.cancel import ask_to_cancel
+from ocl.cluster.job import Progress
+from ocl.cluster.status import job_state, status
+from ocl.cluster.submit import Submission
+from ocl.errors import InputError, OclError, StoppedError
+from ocl.runs import ledger, lock
+from ocl.runs.console import counted, describe, duration, log, with_progress
+from ocl.runs.files import read_json, read_rows, write_json
+from ocl.runs.folder import RunFolder
+from ocl.runs.stopping import CANCELLED, StopRequest
+from ocl.study.cells import Task
+from ocl.study.folder import Study, StudyFolder
+from ocl.study.slots import Slot
+
+_ROUND_SECONDS = 0.2
+_ASK_SECONDS = 10.0  # between questions to a scheduler
+_OVER = ("done", "diverged")  # a run that diverged would do so again
+
+
+def check_placement(tasks: Sequence[Task], slot: Slot, study: Study) -> None:
+    """Every batch must suit the devices."""
+    for task in {task.settings.train.batch_size: task for task in tasks}.values():
+        try:
+            with slot.entered():
+                Submission(None, [], task.settings, task.run, slot.placement)
+        except InputError as error:
+            raise InputError(f"The cell with {study.title(task.cell)} cannot run: {error}") from error
+
+
+def is_over(run: RunFolder) -> bool:
+    return run.is_run() and status(run)["state"] in _OVER
+
+
+class Sweep:
+    def __init__(self, folder: StudyFolder, study: Study, tasks: Sequence[Task], slots: Sequence[Slot]) -> None:
+        self._folder, self._study, self._tasks, self._slots = folder, study, tasks, slots
+        self._waiting: list[Task] = []
+        self._live: list[tuple[Task, int | None]] = []  # each with its slot
+
+    def run(self) -> str | None:
+        """Returns why it stopped early, if it did. Jobs that an earlier sweep left running are waited for."""
+        with lock.acquire(RunFolder(self._folder.path), self._folder.lock), StopRequest() as stop:
+            self._folder.stop_request.unlink(missing_ok=True)
+            self._folder.write(self._study)
+            for task in self._tasks:
+                if _is_busy(task.run):
+                    self._live.append((task, read_json(task.run.job / "slot.json")))
+                elif not is_over(task.run):
+                    self._waiting.append(task)
+            total = len(self._waiting) + len(self._live)
+            log.info("%d of %s to do, %s.", total, counted(len(self._tasks), "run"), self._pace())
+            for number, task in enumerate(with_progress(self._endings(stop), total, "Runs", lines=False), 1):
+                log.info("[%d/%d] %s: %s", number, total, self._title(task), _outcome(task.run))
+            return stop.reason
+
+    def _endings(self, stop: StopRequest) -> Iterator[Task]:
+        stop.poll(lambda: CANCELLED if self._folder.stop_request.exists() else None)
+        next_question = 0.0
+        while self._live or (self._waiting and not stop.reason):
+            if not stop.reason:
+                self._start_what_fits()
+            time.sleep(_ROUND_SECONDS)
+            asking = time.monotonic() > next_question
+            if asking:
+                next_question = time.monotonic() + (1 if stop.reason else _ASK_SECONDS)
+            for task, slot in list(self._live):
+                if stop.reason and (asking or not task.run.stop_request.exists()):
+                    with contextlib.suppress(OclError):
+                        ask_to_cancel(task.run)
+                has_ended = Progress.read(task.run).status not in (None, StoppedError.status)
+                if (asking or has_ended) and not _is_busy(task.run):
+                    self._live.remove((task, slot))
+                    yield task
+
+    def _start_what_fits(self) -> None:
+        for task in list(self._waiting):
+            free = sorted(set(range(len(self._slots))) - {slot for _, slot in self._live})
+            if len(self._live) >= len(self._slots):
+                return
+            if self._must_wait(task):
+                continue
+            self._waiting.remove(task)
+            if task.after and not (task.after.is_run() and status(task.after)["state"] == "done"):
+                continue
+            try:
+                with (slot := self._slots[free[0]]).entered():
+                    Submission(None, [], task.settings, task.run, slot.placement).start()
+                write_json(task.run.job / "slot.json", free[0])
+            except InputError:
+                if not Progress.read(task.run).status:  # or else the scheduler refused this run, which now says so
+                    raise
+            self._live.append((task, free[0]))
+
+    def _must_wait(self, task: Task) -> bool:
+        """For its encoder, or for another seed of its cell to compile the program that they share."""
+        live = [other for other, _ in self._live]
+        if task.after and any(other.run.path == task.after.path for other in [*live, *self._waiting]):
+            return True
+        twins = [other.run for other in live if other.cell is task.cell and bool(other.after) == bool(task.after)]
+        if self._slots[0].placement.on == "slurm":  # a job in the queue is compiling nothing
+            twins = [run for run in twins if Progress.read(run).starts]
+        return bool(twins) and not any(attempt.last_step for run in twins for attempt in ledger.read(run))
+
+    def _pace(self) -> str:
+        gpus = [gpu for slot in self._slots for gpu in slot.gpus]
+        return f"{len(self._slots)} at a time" + f" on the GPU{'s' * (len(gpus) > 1)} {','.join(gpus)}" * bool(gpus)
+
+    def _title(self, task: Task) -> str:
+        return f"{self._study.title(task.cell)}, seed {task.settings.seed}{', fine-tuning' * bool(task.after)}"
+
+
+def _is_busy(run: RunFolder) -> bool:
+    try:
+        return bool(job_state(run) or lock.is_held(run.lock))
+    except OclError:  # a scheduler that is restarting has not lost the job
+        return True
+
+
+def _outcome(run: RunFolder) -> str:
+    found = status(run)
+    if found["state"] != "done":
+        return f"{found['state']}. {found['detail'] or ''}".strip()
+    scores = {name: value for name, value in read_rows(run.metrics)[-1].items() if name.endswith("top1")}
+    return f"{describe(scores)}  in {duration(3600 * found['wall_hours'])}"

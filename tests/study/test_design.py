@@ -1,0 +1,137 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ocl.cluster.placement import Placement
+from ocl.errors import InputError
+from ocl.study.slots import make_slots
+from tests.support.commands import here, ocl
+
+BATCH, MASK = ["--factor", "train.batch_size=32,128,512"], ["--factor", "objective.mask_ratio=0,0.75"]
+
+
+@pytest.fixture
+def planned(workdir):
+    def plan(*arguments, recipe="digits"):
+        cells = here("sweep", recipe, "--workdir", workdir, "--dry-run", *arguments)["cells"]
+        assert not workdir.exists()
+        return {name: [cell[name] for cell in cells] for name in cells[0]}
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("options", "updates"),
+    [
+        ([], [4000, 1000, 200]),  # 100 epochs of 1,300 images
+        (["--hold", "updates"], [1000] * 3),
+        (["train.steps=50"], [50] * 3),
+        (["train.steps=50", "--hold", "epochs"], [200, 50, 10]),
+    ],
+)
+def test_what_is_held_decides_the_updates(planned, options, updates):
+    assert planned(*BATCH, *options)["updates"] == updates
+
+
+def test_equal_flops_are_the_recipes_own(planned):
+    cells, own = planned(*BATCH, *MASK, "--hold", "FLOPs"), here("plan", "digits")["nominal_flops"]
+    assert cells["flops"] == pytest.approx([own] * 6, 0.005)
+    assert cells["tokens_per_view"] == [9, 3] * 3
+
+
+def test_a_length_that_is_a_factor_is_held_within_each_level(planned):
+    assert (
+        planned("--factor", "train.epochs=1,3", *BATCH, "--hold", "updates", "train.steps=7")["updates"]
+        == [10] * 3 + [30] * 3
+    )
+
+
+@pytest.mark.parametrize(("rule", "factors"), [("linear", [0.25, 1, 4]), ("sqrt", [0.5, 1, 2]), ("fixed", [1, 1, 1])])
+def test_the_rate_follows_its_rule_from_the_recipes_batch(planned, rule, factors):
+    assert planned(*BATCH, "--rate-rule", rule)["learning_rate"] == pytest.approx([2e-3 * factor for factor in factors])
+
+
+def test_contrast_size_moves_the_negatives_and_not_the_updates(planned):
+    cells = planned("--factor", "objective.contrast_size=16,none")
+    assert (cells["negatives"], cells["updates"]) == ([15, 127], [1000, 1000])
+
+
+@pytest.mark.parametrize("typed", ["=1/64,64", " = 0.015625, 64.0", "=[1/64,6.4e1]", "=1/64,64,"])
+def test_levels_may_be_typed_in_any_usual_way(planned, typed):
+    assert planned("--factor", f"objective.kappa{typed}")["name"] == ["kappa-0.015625", "kappa-64"]
+
+
+def test_the_shipped_studies_can_be_planned_without_their_data(planned):
+    sizes = {name: len(planned(recipe=name)["name"]) for name in ("batch_mask_cifar10", "kappa_temperature")}
+    assert sizes == {"batch_mask_cifar10": 9, "kappa_temperature": 12}
+    assert planned("--factor", "objective.mask_ratio=0.4", recipe="batch_mask_imagenet")["updates"] == [
+        125_100,
+        62_500,
+        17_700,
+    ]
+
+
+def test_the_papers_design_is_called_inseparable_before_it_runs(tmp_path, workdir):
+    (tmp_path / "paper.py").write_text(
+        "import ocl\n"
+        "def get_config(): return ocl.load_recipe('vit_l16')\n"
+        "def get_study():\n"
+        "    rows = (0.2, 1024), (0.4, 2048), (0.8, 7200)\n"
+        "    return {'cells': [{'objective.mask_ratio': mask, 'train.batch_size': batch} for mask, batch in rows]}\n"
+    )
+    done = ocl("sweep", tmp_path / "paper.py", "--workdir", workdir, "--dry-run")
+    assert "objective.mask_ratio and train.batch_size only ever changed together" in done.stderr
+    assert "3 cells x 3 seeds" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "needs a factor"),
+        (["--factor", "objective.mask_ration=0.1,0.2"], "Did you mean objective.mask_ratio"),
+        (["--factor", "objective.mask_ratio"], "a setting and its levels"),
+        (["--factor", "objective.mask_ratio=0.5,1/2"], "must differ"),
+        (["--factor", "objective.mask_ratio=0,5;0,75"], "must be"),
+        (["--factor", "objective.mask_ratio=0.5,0.95"], "mask_ratio=0.95 cannot run: .* leaves a view empty"),
+        (["--factor", "train.batch_size=64,2048"], "batch_size=2048 cannot run: .* larger than the data"),
+        (["--factor", "data.source=digits,nowhere"], "nowhere does not exist"),
+        (["--factor", "seed=1,2"], "--seeds"),
+        ([*MASK, *MASK], "Two --factor flags"),
+        ([*MASK, "--seeds", "1001"], "limit is 2,000"),
+        ([*MASK, "data.source=photos/train", "train.batch_size=8"], "nothing to score on"),
+        ([*MASK, "--finetune-setting", "train.batch_size=4096"], "larger than the data"),
+        ([*BATCH, "--on", "local", "--processes", "3"], "batch_size 32 cannot run: .* number of devices"),
+        ([*MASK, "--on", "ssh", "--hosts", "a,b,c", "--max-parallel", "2"], "must divide the 3 hosts"),
+        ([*MASK, "--workdir", "photos"], "holds something else"),
+    ],
+)
+def test_a_study_is_checked_whole_before_anything_starts(photos, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        here("sweep", "digits", "--workdir", "study", *arguments)
+    assert [path.name for path in tmp_path.iterdir()] == ["photos"]
+
+
+def test_each_run_inherits_one_gpu_and_its_own_cores(monkeypatch, tmp_path):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5,7")
+    program, cores = (
+        "import os; print(os.environ['CUDA_VISIBLE_DEVICES'], *os.sched_getaffinity(0))",
+        os.sched_getaffinity(0),
+    )
+    seen = []
+    for slot in make_slots(None, "7, 2", None, 10, tmp_path):
+        with slot.entered():
+            seen.append(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert [gpu for gpu, *_ in seen] == ["7", "2"]
+    assert len(cores) == 1 or not set(seen[0][1:]) & set(seen[1][1:])
+    assert (os.environ["CUDA_VISIBLE_DEVICES"], os.sched_getaffinity(0)) == ("2,5,7", cores)
+
+    assert [slot.gpus for slot in make_slots(None, None, None, 10, tmp_path)] == [["2"], ["5"], ["7"]]
+    assert [slot.gpus for slot in make_slots(Placement(on="local"), None, None, 10, tmp_path)] == [["2", "5", "7"]]
+    with pytest.raises(InputError, match="those here are 2,5,7"):
+        make_slots(None, "3", None, 10, tmp_path)
+    halves = make_slots(Placement(on="ssh", hosts=tuple("abcd")), None, 2, 10, tmp_path)
+    assert [slot.placement.hosts for slot in halves] == [("a", "b"), ("c", "d")]
