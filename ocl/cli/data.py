@@ -61,7 +61,7 @@ def check(
 @app.command()
 def pack(
     source: Source,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or the packing to continue.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or the packing to continue.")],
     short_side: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Downsize each image whose short side is longer.")
     ] = None,
@@ -79,12 +79,14 @@ def pack(
     from ocl.packing.pack import pack as write
     from ocl.packing.writer import Options
 
+    if "://" in out or not out:
+        raise InputError(f"--out is {out!r}, which is not a path. Give a folder on a mounted file system.")
     if short_side is None and (nodata is not None or quality != Options.quality):
         raise InputError("--quality and --nodata are for downsizing. Add --short-side, or leave them out.")
     nodata = nodata if nodata is not None and math.isfinite(nodata) else None  # those are gaps anyway
     options = Options(short_side, quality, nodata, drop_damaged, image_key, label_key, shard_images)
     with standard_output_kept_clear():
-        result = write(source, out, options)
+        result = write(source, Path(out), options)
     if json:
         return print_json(result)
     rows = [("Packed", printable(result["out"]))]
