@@ -51,7 +51,7 @@ def run_attempt(settings: Settings, run: RunFolder, fork: str | None, clock: Clo
         if member.leads:
             record = run.record()
             resumed = preflight.resumed_settings(settings, record, fork)
-            finished = preflight.is_finished(run, record)
+            finished = preflight.is_finished(resumed, run, record)
             if not finished:
                 session = leader = Leader(resumed, run, team, clock, stop, held)
                 watchdog.on_failure = leader.fail

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from ocl.runs.folder import Parent, Record, RunFolder, find_checkpoint, split_ch
 from ocl.runs.stopping import OVER_BUDGET
 
 _SHAPE = ("model.width", "model.depth", "model.heads", "model.patch_size", "data.channels", "data.pixels")
-_FOLLOWED = ("data.pixels", "data.channels", "data.mean", "data.std", "data.nodata", "model.norm_epsilon")
+_FOLLOWED = ("data.pixels", "data.channels", "data.mean", "data.std", "data.nodata", "data.white_level")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Inputs:
         name = settings.init if fork is None else fork
         origin = None if name is None else find_model(name, settings.model.heads)
         dataset = Dataset.open(_following(settings, origin, name))
+        check_fit(PixelFormat.of(dataset.settings.data), dataset.train)
         wanted, settings = dataset.settings, with_fitting_batch(dataset.settings, len(dataset.train))
         if settings != wanted:
             log.info("With %d images to train on, the batch is %d.", len(dataset.train), settings.train.batch_size)
@@ -93,7 +95,9 @@ def _following(settings: Settings, origin: Model | None, name: str | None) -> Se
     """What is left automatic follows the weights that the run starts from, which must fit the rest."""
     ours, theirs = settings.flat(), origin.settings() if origin else {}
     theirs = {"model.norm_epsilon": NORM_EPSILON, "model.positions": "sincos"} | theirs
-    chosen = {key: theirs.get(key) for key in (*_FOLLOWED, "model.positions") if ours[key] is None}
+    chosen = {
+        key: theirs.get(key) for key in (*_FOLLOWED, "model.norm_epsilon", "model.positions") if ours[key] is None
+    }
     if ours["model.positions"] is None and settings.objective.name == FINETUNE:
         chosen["model.positions"] = "learned"
     ours |= chosen
@@ -134,7 +138,16 @@ def resumed_settings(settings: Settings, record: Record | None, fork: str | None
         return settings
     if fork is not None and not _may_be_fork_of(record.parent, fork):
         raise InputError(f"The workdir holds a run that was not forked from {fork}. A fork needs a new --workdir.")
+    if settings.init and record.settings.init and _is_same_encoder(settings.init, record):
+        settings = settings.replace({"init": record.settings.init})
     return continue_from(record.settings, with_fitting_batch(settings, record.schedule.examples))
+
+
+def _is_same_encoder(name: str, record: Record) -> bool:
+    """Whether `name` is another spelling of the place that the run's `init` named."""
+    path, step = split_checkpoint_name(name)
+    parent = record.parent
+    return parent is not None and str(Path(path).expanduser().resolve()) == parent.path and step in (None, parent.step)
 
 
 def _may_be_fork_of(parent: Parent | None, name: str) -> bool:
@@ -145,8 +158,19 @@ def _may_be_fork_of(parent: Parent | None, name: str) -> bool:
     return RunFolder(path).checkpoints.manifest(parent.first_step).get("cost", parent.cost) == parent.cost
 
 
-def is_finished(run: RunFolder, record: Record | None) -> bool:
-    return record is not None and run.checkpoints.damage(record.schedule.steps) is None
+def is_finished(settings: Settings, run: RunFolder, record: Record | None, with_data: bool = True) -> bool:
+    """A finished run's result is no answer to a command that names other data."""
+    if record is None or run.checkpoints.damage(record.schedule.steps):
+        return False
+    if with_data and settings.data.source != record.settings.data.source:
+        Inputs.resume(settings, run, record)
+    scored = [attempt.scored_split for attempt in ledger.read(run)][-1:]
+    if settings.supervised and settings.eval.split and scored != [settings.eval.split.lower()]:
+        raise InputError(
+            f"The run in {run} is finished, and was not scored on {settings.eval.split}. "
+            "`ocl eval --protocol classifier --split` scores it on any split."
+        )
+    return True
 
 
 def over_budget(settings: Settings, attempts: list[ledger.Attempt]) -> bool:
@@ -163,7 +187,7 @@ def check_before_queueing(settings: Settings, run: RunFolder, fork: str | None, 
     """Makes the checks that the job will make again when it starts, and says whether it has work to do."""
     record = run.record()
     settings = resumed_settings(settings, record, fork)
-    if is_finished(run, record):
+    if is_finished(settings, run, record, with_data):
         return False
     check_budget(settings, run)
     if with_data and record:

@@ -1,6 +1,6 @@
 """Batch size x mask ratio on CIFAR-10: 3 x 3 x 3 seeds of the cifar10 recipe, for one GPU.
 
-Expect: not run. docs/studies.md has the same study on Fashion-MNIST.
+Expect: not run. docs/results.md has such a study on Fashion-MNIST.
 """
 
 from typing import Any

@@ -1,7 +1,7 @@
 """Fine-tuning on a small set: 50 epochs at batch 64, and at least 500 steps. The default below width 768.
 
-Expect (measured, with the method in docs/results.md): with few labels, an OCL encoder ends well above the same
-ViT trained from scratch.
+Expect (measured, with the method in docs/results.md): with few labels of Fashion-MNIST, a tiny OCL encoder ends
+about 2 points above the same ViT trained from scratch.
 
 Departures from MAE's recipe: milder crops and layer decay, and no RandAugment, mixup, CutMix or erasing, which
 pay only over long runs.

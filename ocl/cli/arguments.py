@@ -28,3 +28,6 @@ ImageSize = Annotated[
     int | None, typer.Option(min=2, max=4096, metavar="N", help="Another input size. The positions are stretched.")
 ]
 Dtype = Annotated[Literal["float32", "bfloat16"], typer.Option(help="bfloat16 is faster on a GPU, and less exact.")]
+WhiteLevel = Annotated[
+    float | None, typer.Option(min=1e-6, metavar="N", help="The value that is white in pictures of more than 8 bits.")
+]

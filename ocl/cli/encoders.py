@@ -1,11 +1,12 @@
 """`ocl export` and `embed`."""
 
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from ocl.cli.arguments import Data, Dtype, EncoderName, ImageSize, Json, Pool
+from ocl.cli.arguments import Data, Dtype, EncoderName, ImageSize, Json, Pool, WhiteLevel
 from ocl.cli.output import print_json, print_skipped, print_table, standard_output_kept_clear
 
 if TYPE_CHECKING:
@@ -29,8 +30,12 @@ def export(
     jax.config.update("jax_platforms", "cpu")  # the GPUs may be busy with the run itself
     from ocl.encoders.export import export as write
 
-    with standard_output_kept_clear():
-        result = write(encoder, to, out, with_head, overwrite, image_size)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # which lets the draft be removed
+    try:
+        with standard_output_kept_clear():
+            result = write(encoder, to, out, with_head, overwrite, image_size)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     if json:
         return print_json(result)
     difference, step = result["max_difference"], "" if result["step"] is None else f" at step {result['step']}"
@@ -46,6 +51,7 @@ def embed(
     split: Annotated[str | None, typer.Option(metavar="NAME", help="One split. Default: all of them.")] = None,
     pool: Pool = "cls",
     image_size: ImageSize = None,
+    white_level: WhiteLevel = None,
     dtype: Dtype = "float32",
     overwrite: Overwrite = False,
     json: Json = False,
@@ -59,7 +65,7 @@ def embed(
     clock, out = Clock(process_age()), out.expanduser()
     with standard_output_kept_clear():
         embedding.check_out(out, overwrite)
-        loaded = open_encoder(encoder, data, image_size, dtype)
+        loaded = open_encoder(encoder, data, image_size, white_level, dtype)
         result = embedding.embed(loaded, data, split, pool, out)
     result["cost"] = cost_of(loaded, clock)
     if json:
@@ -69,10 +75,10 @@ def embed(
     print_skipped(result["skipped"])
 
 
-def open_encoder(name: str, data: str, image_size: int | None, dtype: str) -> "Encoder":
+def open_encoder(name: str, data: str, image_size: int | None, white_level: float | None, dtype: str) -> "Encoder":
     """A mistyped source is refused before any weights are fetched."""
     from ocl.data.sources import locate
     from ocl.encoders.load import Encoder, load_model
 
     locate(data)
-    return Encoder(load_model(name).at_size(image_size), dtype)
+    return Encoder(load_model(name).at_size(image_size).with_white(white_level), dtype)

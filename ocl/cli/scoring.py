@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ocl.cli.arguments import Data, Dtype, EncoderName, ImageSize, Json, Overrides, Pool, Workdir
+from ocl.cli.arguments import Data, Dtype, EncoderName, ImageSize, Json, Overrides, Pool, WhiteLevel, Workdir
 from ocl.cli.encoders import open_encoder
 from ocl.cli.job_options import JobOptions, submit_job, takes_job_options
 from ocl.cli.output import print_json, print_skipped, print_table, score_in_words, standard_output_kept_clear
@@ -66,6 +66,7 @@ def evaluate(
         str, typer.Option(metavar="A,B|none", help="segment: the mask values that are no class.")
     ] = "255",
     image_size: ImageSize = None,
+    white_level: WhiteLevel = None,
     dtype: Dtype = "float32",
     full: Annotated[bool, typer.Option("--full", help="linear: MAE's protocol, as a run in --workdir.")] = False,
     workdir: Annotated[str | None, typer.Option(metavar="DIR", help="With --full: the run folder.")] = None,
@@ -83,7 +84,11 @@ def evaluate(
                 "give that DIR to `ocl eval --protocol classifier`."
             )
         flags: dict[str, Any] = {"data.labels_per_class": labels_per_class, "data.holdout": holdout}
-        flags |= {"seed": seed or None}
+        flags |= {
+            "seed": seed or None,
+            "data.white_level": white_level,
+            "model.dtype": None if dtype == "float32" else dtype,
+        }
         flags |= {"data.split": train_split, "eval.split": split, "data.image_size": image_size}
         return _train("linear", encoder, data, workdir, None, flags, overrides or [], job, json)
     if overrides or workdir or job.asked_for:
@@ -99,7 +104,7 @@ def evaluate(
     from ocl.evaluate.protocols import evaluate as score
 
     with standard_output_kept_clear():
-        results = score(open_encoder(encoder, data, image_size, dtype), question, clock)
+        results = score(open_encoder(encoder, data, image_size, white_level, dtype), question, clock)
     print_json(results[0] | ({"results": results} if len(results) > 1 else {})) if json else _print_scores(results)
 
 

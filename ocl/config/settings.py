@@ -61,6 +61,7 @@ class DataSettings:
     mean: tuple[float, ...] | None = automatic()
     std: tuple[float, ...] | None = automatic(Range(lambda values: min(values) > 0, "above 0 for each channel"))
     nodata: float | None = automatic()
+    white_level: float | None = automatic(POSITIVE)
     crop: bool = fixed(True)
     crop_min_area: float = fixed(0.2, NONZERO_SHARE)
     flip: bool = fixed(True)

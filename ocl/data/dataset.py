@@ -1,13 +1,13 @@
 """A run's data: the examples that it trains on, those that it is scored on, and proof that they are unchanged."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ocl.config.settings import Settings
+from ocl.config.settings import RETRY_SECONDS, Settings
 from ocl.data import sources
 from ocl.data.examples import Examples, Index, Source, Subset, spread
 from ocl.data.order import epoch_order
@@ -15,7 +15,7 @@ from ocl.data.reading import fetch, in_threads
 from ocl.data.survey import SAMPLE, with_pixel_format
 from ocl.errors import DamagedError, InputError
 
-_UNREADABLE = "-"
+UNREADABLE = "-"
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,9 @@ class Dataset:
 
     def fingerprint(self) -> dict[str, Any]:
         """The number of training examples, a digest of each in an even sample, and the classes of a classifier."""
-        sample = spread(self.train, SAMPLE)
-
-        def digest(position: int) -> str:
-            try:
-                example = fetch(sample, position, self.settings.data.retry_seconds)
-            except DamagedError:
-                return _UNREADABLE
-            return hashlib.sha256(bytes(example.image)).hexdigest()[:8]
-
+        sample = digests(spread(self.train, SAMPLE), self.settings.data.retry_seconds)
         classes = {"classes": list(self.source.classes)} if self.settings.supervised else {}
-        return {"examples": len(self.train), "sample": " ".join(in_threads(digest, range(len(sample)))), **classes}
+        return {"examples": len(self.train), "sample": " ".join(sample), **classes}
 
     def check_unchanged(self, saved: dict[str, Any], damaged: Collection[str]) -> None:
         """Files that the run has named as `damaged` may have been repaired or deleted since."""
@@ -76,7 +68,7 @@ class Dataset:
             raise InputError("Its classes have changed.")
         for position, (new, old) in enumerate(zip(now["sample"].split(), saved["sample"].split(), strict=True)):
             if new != old and sample.path(position) not in damaged:
-                change = "cannot be read" if new == _UNREADABLE else "has other contents"
+                change = "cannot be read" if new == UNREADABLE else "has other contents"
                 raise InputError(f"{sample.name(position)} {change}.")
 
     @property
@@ -106,6 +98,16 @@ class Dataset:
         voters = source.splits[bank] if labelled else None
         sample = voters and _capped(voters, monitor.bank_size)
         return Probe(whole, _capped(whole, monitor.query_size), split or bank, voters, sample)
+
+
+def digests(examples: Examples, retry_seconds: float = RETRY_SECONDS) -> Iterator[str]:
+    def digest(position: int) -> str:
+        try:
+            return hashlib.sha256(bytes(fetch(examples, position, retry_seconds).image)).hexdigest()[:8]
+        except DamagedError:
+            return UNREADABLE
+
+    return in_threads(digest, range(len(examples)))
 
 
 def _check_can_score(source: Source, bank: str, split: str | None, name: str | None) -> None:

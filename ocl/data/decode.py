@@ -1,10 +1,12 @@
 """From a file's bytes to an upright picture. Its contents say what kind of file it is, and its name does not."""
 
+import contextlib
 import io
+import threading
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from ocl.data import rasters
 from ocl.data.pixels import Picture, Raster
@@ -20,7 +22,9 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_LARGE, _LARGE_AT_ONCE = 30_000_000, threading.Semaphore(2)  # or memory would grow with the number of cores
 
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Photoshop's history alone can pass the usual 1 MB
 # Pillow warns from 89 megapixels on, which is below ocl's own limit, and about metadata that ocl does not use.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
@@ -59,8 +63,9 @@ def _decode(contents: bytes | np.ndarray) -> Picture:
     image = open_image(contents)
     if rasters.is_deep_png(contents):  # Pillow keeps only the upper byte of its colours
         return _turned(rasters.read_png(contents), _orientation(image))
-    image.load()
-    return from_pillow(image)
+    with _LARGE_AT_ONCE if image.width * image.height > _LARGE else contextlib.nullcontext():
+        image.load()
+        return from_pillow(image)
 
 
 def open_image(contents: bytes) -> Image.Image:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +70,8 @@ class Files:
 
 
 def open_folder(root: Path, index: Index | None) -> Source:
+    if index and not any((root / folder).is_dir() for folder in _unpacked(index["folders"])) and any(root.iterdir()):
+        raise InputError(f"{root} has none of the folders that were listed, such as {_unpacked(index['folders'])[0]}.")
     index = index or _list(root)
     splits = {}
     for number, name in enumerate(index["splits"].tolist()):
@@ -85,8 +88,10 @@ def _list(root: Path) -> Index:
     folders = image_folders(root)
     if not folders:
         raise InputError(_why_empty(root))
-    class_level = int(_has_splits(root, list(folders)))
-    split_of = [parts[0].lower() if class_level else WHOLE for parts in folders]
+    as_split = _split_names({parts[0] for parts in folders if parts})
+    renamed = [(as_split[parts[0]], *parts[1:]) if parts else () for parts in folders]
+    class_level = int(_has_splits(root, renamed, folders.get((), [""])[0]))
+    split_of = [parts[0].lower() if class_level else WHOLE for parts in renamed]
     class_of = [canonical(parts[class_level]) if len(parts) > class_level else "" for parts in folders]
     class_of = _without_false_classes(split_of, class_of)
     splits, classes = sorted(set(split_of)), sorted(set(class_of) - {""})
@@ -122,14 +127,25 @@ def _why_empty(root: Path) -> str:
     return f"The source {root} is empty: it has no file that ends in {', '.join(sorted(SUFFIXES))}."
 
 
+def _split_names(names: set[str]) -> dict[str, str]:
+    """`seg_train` beside `seg_test`, or `train2017` beside `val2017`, are splits. `bullet_train` alone is a class."""
+    for name in sorted(names):
+        if found := re.fullmatch(r"(.*[^a-z]|)train(?:ing)?([^a-z].*|set|)", name.lower()):
+            pattern = f"{re.escape(found[1])}([a-z]+){re.escape(found[2])}"
+            cores = {other: core[1] for other in names if (core := re.fullmatch(pattern, other.lower()))}
+            if set(cores.values()) & set(HELD_OUT_NAMES) and not set(cores.values()) & (names - set(cores)):
+                return {other: cores.get(other, other) for other in names}
+    return {name: name for name in names}
+
+
 def _without_false_classes(split_of: list[str], class_of: list[str]) -> list[str]:
-    """A split whose only folder is `images` has no labels. Tiny ImageNet's `val` is one, as are segmentation sets."""
+    """A split has no labels if its only folder is `images`, as in segmentation sets, or `test/test`, as on Kaggle."""
     pairs = list(zip(split_of, class_of, strict=True))
-    labelled = {split for split, name in pairs if name.lower() not in ("", IMAGES)}
+    labelled = {split for split, name in pairs if name.lower() not in ("", IMAGES, "unknown", *HELD_OUT_NAMES)}
     return [name if split in labelled else "" for split, name in pairs]
 
 
-def _has_splits(root: Path, folders: Sequence[Parts]) -> bool:
+def _has_splits(root: Path, folders: Sequence[Parts], a_loose_file: str) -> bool:
     """Whether the top-level folders are splits. `train` is also a class, in CIFAR-100 for one."""
     top = {parts[0].lower() if parts else "." for parts in folders}
     train, held_out = top.intersection(TRAIN_NAMES), top.intersection(HELD_OUT_NAMES)
@@ -137,7 +153,8 @@ def _has_splits(root: Path, folders: Sequence[Parts]) -> bool:
         return True
     train_has_classes = any(len(parts) > 1 and parts[0].lower() in train for parts in folders)
     if train_has_classes or (train and held_out):
-        others = ", ".join("loose images" if name == "." else name for name in sorted(top - train - held_out)[:5])
+        loose = f"loose images such as {a_loose_file}"
+        others = ", ".join(loose if name == "." else name for name in sorted(top - train - held_out)[:5])
         raise InputError(
             f"The layout of {root} is ambiguous: {', '.join(sorted(train | held_out))} looks like a split, but "
             f"beside it there are also {others}. Move those away, or name the split's own folder as the source."

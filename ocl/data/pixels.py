@@ -25,12 +25,13 @@ class PixelFormat:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     nodata: float | None = None
+    white: float | None = None  # the value that is white in a picture of more than 8 bits, if it is not 65,535
 
     @classmethod
     def of(cls, data: DataSettings) -> "PixelFormat":
         assert data.pixels and data.channels and data.mean and data.std, "these are chosen when the source is opened"
         mean, std = (values * (data.channels // len(values)) for values in (data.mean, data.std))
-        return cls(data.pixels, mean, std, data.nodata)
+        return cls(data.pixels, mean, std, data.nodata, data.white_level)
 
     @property
     def channels(self) -> int:
@@ -47,7 +48,7 @@ class PixelFormat:
 
     def conform(self, picture: Picture) -> Picture:
         if self.kind == PICTURE:
-            image, mode = as_eight_bits(picture), "L" if self.channels == 1 else "RGB"
+            image, mode = self._eight_bits(picture), "L" if self.channels == 1 else "RGB"
             return image if image.mode == mode else image.convert(mode)
         raster = as_raster(picture)
         if raster.shape[2] != self.channels or (raster.dtype == np.uint8 and max(self.mean) > 255):
@@ -55,6 +56,19 @@ class PixelFormat:
             raise DamagedError(f"it has {describe(picture)}, and the encoder takes {self}{deeper}")
         values = with_gaps(raster, self.nodata)
         return np.where(np.isnan(values), np.array(self.mean, np.float32), values)
+
+    def _eight_bits(self, picture: Picture) -> Image.Image:
+        if isinstance(picture, Image.Image):
+            return picture
+        if not can_be_picture(picture, self.white):
+            remedy = " (a white level would make it one)" * (picture.shape[2] in (1, 3))
+            raise DamagedError(f"it has {describe(picture)}, and the encoder takes grey or RGB pictures{remedy}")
+        # Pillow's own conversion clips 16-bit values to white.
+        levels = (
+            np.rint(np.nan_to_num(with_gaps(picture, self.nodata)) * (255 / self.white)) if self.white else picture >> 8
+        )
+        levels = levels.clip(0, 255).astype(np.uint8)
+        return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
 
 
 def as_raster(picture: Picture) -> Raster:
@@ -73,17 +87,10 @@ def describe(picture: Picture) -> str:
     return f"{picture.shape[2]} band{'s' * (picture.shape[2] > 1)} of {picture.dtype.name}"
 
 
-def can_be_picture(picture: Picture) -> bool:
-    return isinstance(picture, Image.Image) or (picture.dtype == np.uint16 and picture.shape[2] in (1, 3))
-
-
-def as_eight_bits(picture: Picture) -> Image.Image:
+def can_be_picture(picture: Picture, white: float | None) -> bool:
     if isinstance(picture, Image.Image):
-        return picture
-    if not can_be_picture(picture):
-        raise DamagedError(f"it has {describe(picture)}, and the encoder takes grey or RGB pictures")
-    upper = (picture >> 8).astype(np.uint8)  # Pillow's own conversion clips 16-bit values to white
-    return Image.fromarray(upper[..., 0] if upper.shape[2] == 1 else upper)
+        return True
+    return picture.shape[2] in (1, 3) and (picture.dtype == np.uint16 or white is not None)
 
 
 def with_gaps(raster: Raster, nodata: float | None) -> Raster:

@@ -1,6 +1,7 @@
 """The files that Pillow would refuse or round: .npy, multi-band and deep TIFF, and 16-bit PNG."""
 
 import io
+import itertools
 import logging
 import math
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION, _GDAL_NODATA = 274, 42113
 _WHITE_IS_ZERO, _GREY, _RGB = 0, 1, 2  # a TIFF's photometric interpretation
 _PREMULTIPLIED, _ALPHA = 1, 2  # the meaning of its extra samples
+_LEAST_OPAQUE = 0.01
+_FRAME_AXES = "TZI"
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it logs each odd tag of each file, in every epoch
 
@@ -72,19 +75,19 @@ def read_tiff(contents: bytes) -> tuple[Raster, int] | None:
         if not file.pages:
             raise DamagedError("it is cut short")
         page: Any = file.pages.first
-        alpha = next((kind for kind in page.extrasamples[-1:] if kind in (_PREMULTIPLIED, _ALPHA)), None)
+        alpha = _alpha(file)
         colours = page.samplesperpixel - bool(alpha)
         is_picture = page.photometric > _RGB or colours == (3 if page.photometric == _RGB else 1)
         stack = _stack_of_bands(file)
-        if stack:
-            axis = _checked_band_axis(stack.shape, stack.axes.index("C") if "C" in stack.axes else None)
+        if stack is not None:
+            raster = stack
         elif is_picture and page.sampleformat == 1 and (np.max(page.bitspersample) <= 8 or page.photometric > _RGB):
             return None
         else:
             axis = _checked_band_axis(page.shape, page.axes.index("S") if "S" in page.axes else None)
-        raster = bands_last((stack or page).asarray(maxworkers=1), axis)
+            raster = bands_last(page.asarray(maxworkers=1), axis)
         nodata, orientation = page.tags.valueof(_GDAL_NODATA), page.tags.valueof(_ORIENTATION, 1)
-    if raster.dtype == np.uint16 and is_picture and not stack:
+    if raster.dtype == np.uint16 and is_picture and stack is None:
         raster = 65535 - raster if page.photometric == _WHITE_IS_ZERO else raster
         raster = _on_white(raster, alpha == _PREMULTIPLIED) if alpha else raster
     if nodata is not None and not math.isnan(marker := float(str(nodata).replace(",", "."))):
@@ -92,12 +95,34 @@ def read_tiff(contents: bytes) -> tuple[Raster, int] | None:
     return raster, orientation
 
 
-def _stack_of_bands(file: Any) -> Any:
+def _alpha(file: Any) -> int | None:
+    """tifffile calls any fourth band alpha unless told not to. One that is hardly ever opaque is near infrared."""
+    page = file.pages.first
+    kind = next((kind for kind in page.extrasamples[-1:] if kind in (_PREMULTIPLIED, _ALPHA)), None)
+    if kind and file.is_shaped and page.dtype.kind == "u":
+        axis = _checked_band_axis(page.shape, page.axes.index("S"))
+        opaque = page.asarray(maxworkers=1).take(-1, axis) == np.iinfo(page.dtype).max
+        return kind if opaque.mean() >= _LEAST_OPAQUE else None
+    return kind
+
+
+def _stack_of_bands(file: Any) -> Raster | None:
     """tifffile, ImageJ and OME store a band to a page, and say so. The pages of any other file are its frames."""
     if not (file.is_shaped or file.is_imagej or file.is_ome) or file.pages.first.samplesperpixel > 1:
         return None
     series = file.series[0]
-    return series if series.ndim == 3 and series.axes[0] in "CQ" else None
+    kept = [
+        name in "YX" or (name not in _FRAME_AXES and size > 1)
+        for name, size in zip(series.axes, series.shape, strict=True)
+    ]
+    axes, shape = "".join(itertools.compress(series.axes, kept)), list(itertools.compress(series.shape, kept))
+    if len(axes) < 3:
+        return None
+    bands = axes.strip("YX")[:1]
+    axis = _checked_band_axis(shape, None if bands in "Q" else axes.index(bands))  # Q is an axis of unknown meaning
+    if series.size > MAX_VALUES:
+        raise DamagedError(f"its frames have {series.size:,} values, over the limit of {MAX_VALUES:,}")
+    return bands_last(series.asarray(maxworkers=1)[tuple(slice(None) if keep else 0 for keep in kept)], axis)
 
 
 def is_deep_png(contents: bytes) -> bool:

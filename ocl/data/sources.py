@@ -23,6 +23,8 @@ _FEW_LABELS_ORDER = 2
 
 def locate(name: str) -> Path | None:
     """The folder that a source's name stands for. `digits` has none."""
+    if not name.strip():  # as an unset shell variable leaves it
+        raise InputError("The source is empty text. Give `digits`, an image folder, a TFDS folder or tfds:NAME.")
     if name == "digits":
         return None
     if name.startswith("tfds:"):
@@ -61,6 +63,7 @@ def training_split(source: Source, wanted: str | None, setting: str) -> str:
 
 
 def named_split(source: Source, name: str, setting: str) -> str:
+    name = name if name in source.splits or name.lower() not in source.splits else name.lower()
     if name not in source.splits:
         raise InputError(f"{setting} is {name}, but the source's splits are: {', '.join(source.splits)}.")
     if not len(source.splits[name]):
@@ -90,10 +93,11 @@ def check_can_teach(source: Source, split: str, name: str) -> None:
         raise InputError(f"{name} has one class, {source.classes[0]}: there is nothing to tell apart.")
 
 
-def check_known(unknown: Sequence[str], where: str, teacher: str) -> None:
+def check_known(unknown: Sequence[str], where: str, teacher: str, known: Sequence[str] = ()) -> None:
     if unknown:
         names = ", ".join(map(repr, unknown[:5])) + (f" and {len(unknown) - 5} more" if len(unknown) > 5 else "")
-        raise InputError(f"{where} has classes that {teacher} lacks: {names}. Classes are matched by name.")
+        example = f", and its first is {known[0]!r}" if known else ""
+        raise InputError(f"{where} has classes that {teacher} lacks: {names}. Classes are matched by name{example}.")
 
 
 def with_holdout(source: Source, split: str, share: float, index: Index | None = None) -> Source:
@@ -109,7 +113,7 @@ def with_holdout(source: Source, split: str, share: float, index: Index | None =
 def with_few_labels(source: Source, split: str, per_class: int | None, seed: int, index: Index | None = None) -> Source:
     """Cuts `split` down to its labelled examples, and to a seeded choice of at most `per_class` from each class."""
     examples, kept = source.splits[split], (index or {}).get(_LABELLED)
-    if kept is None:
+    if kept is None or kept[-1] >= len(examples):
         labels = examples.labels()
         kept = np.sort(np.concatenate([members[:per_class] for members in by_class(labels, seed, _FEW_LABELS_ORDER)]))
         kept = kept[labels[kept] != UNLABELLED]

@@ -19,7 +19,10 @@ from ocl.runs.console import log
 SAMPLE = 256  # examples that stand for the whole set
 _STRAYS = 0.1  # the share of a sample that may be of another kind. They count as damaged.
 _MOST_PIXELS = 256**2  # of one image, for its statistics
-_USUAL_MARKERS = (-9999, -32768)
+_FIT_SAMPLE = 16
+_DIM = 2**14  # 16-bit files that stay below this come from a sensor of fewer bits
+_OTHER_UNITS = 20
+USUAL_MARKERS = (-9999, -32768)
 
 # ImageNet's statistics, and their averages for grey images.
 IMAGENET_MEAN = {3: (0.485, 0.456, 0.406), 1: (0.449,)}
@@ -74,7 +77,8 @@ def with_pixel_format(settings: Settings, examples: Examples) -> Settings:
     looks = [look for look in found if isinstance(look, _Look)]
     if not looks:
         raise InputError(f"No image of {data.source} can be read. For one, {found[0]}.")
-    kind = data.pixels or (PICTURE if sum(look.ordinary for look in looks) > _STRAYS * len(looks) else BANDS)
+    are_pictures = data.white_level or sum(look.ordinary for look in looks) > _STRAYS * len(looks)
+    kind = data.pixels or (PICTURE if are_pictures else BANDS)
     if kind == PICTURE:
         fitting = [look for look in looks if look.can_be_picture]
         channels = data.channels or max((look.bands for look in fitting), default=3)
@@ -85,8 +89,6 @@ def with_pixel_format(settings: Settings, examples: Examples) -> Settings:
         raise InputError(_misfit(data, looks, "grey or RGB pictures" if kind == PICTURE else f"{channels} bands"))
     settings = settings.replace({"data.pixels": kind})
     if kind == PICTURE:
-        if deep := [look.name for look in fitting if not look.ordinary]:
-            log.warning("The run takes 8-bit pictures, so 16-bit ones such as %s keep only their upper byte.", deep[0])
         return with_statistics(settings, channels)
     return with_statistics(settings, channels, sum((look.moments for look in fitting if look.moments), Moments()))
 
@@ -109,14 +111,39 @@ def with_statistics(settings: Settings, channels: int, measured: Moments | None 
 
 def check_fit(pixels: PixelFormat, examples: Examples) -> None:
     """Refuses, before any work is spent on them, images that are plainly not of an encoder's kind."""
-    sample, reasons = spread(examples, 16), []
-    for position in range(len(sample)):
+    sample = spread(examples, _FIT_SAMPLE)
+
+    def look(position: int) -> Moments | str | None:
+        """The values of an image that is not an ordinary one, or why it cannot be used."""
         try:
-            pixels.conform(decode(fetch(sample, position).image))
-            return
+            pixels.conform(picture := decode(fetch(sample, position).image))
         except DamagedError as error:
-            reasons.append(f"{sample.name(position)}: {error}")
-    raise InputError(f"The images cannot be used. For one, {reasons[0]}.")
+            return f"{sample.name(position)}: {error}"
+        is_ordinary = isinstance(picture, Image.Image) and pixels.kind == PICTURE
+        return None if is_ordinary else Moments.of(picture, pixels.nodata)
+
+    found = list(in_threads(look, range(len(sample))))
+    if all(isinstance(each, str) for each in found):
+        raise InputError(f"The images cannot be used. For one, {found[0]}.")
+    deep = {sample.name(at): each for at, each in enumerate(found) if isinstance(each, Moments)}
+    if deep and pixels.kind == BANDS:
+        ratio = np.median(sum(deep.values(), Moments()).std / pixels.std)
+        if ratio and not 1 / _OTHER_UNITS < ratio < _OTHER_UNITS:
+            message = (
+                "The values of images such as %s spread %.2g times as far as the encoder's. Are the units the same?"
+            )
+            log.warning(message, next(iter(deep)), ratio)
+    elif deep and not pixels.white:
+        top = max(float(each.high.max()) for each in deep.values())
+        if top < _DIM and 2 * len(deep) > len(found):
+            raise InputError(
+                f"The encoder takes 8-bit pictures, and images such as {next(iter(deep))} reach only {top:,.0f} of "
+                f"65,535, which would leave {int(top) // 256 + 1} grey levels. Say which value is white: "
+                "--white-level N for embed and eval, or data.white_level=N for a run."
+            )
+        log.warning(
+            "The encoder takes 8-bit pictures, so 16-bit ones such as %s keep their upper byte.", next(iter(deep))
+        )
 
 
 def _look(sample: Examples, position: int, data: DataSettings) -> _Look | str:
@@ -127,13 +154,15 @@ def _look(sample: Examples, position: int, data: DataSettings) -> _Look | str:
     ordinary = isinstance(picture, Image.Image)
     bands = len(picture.getbands()) if isinstance(picture, Image.Image) else picture.shape[2]
     moments = None if ordinary and data.pixels != BANDS else Moments.of(picture, data.nodata)
-    return _Look(sample.name(position), describe(picture), bands, ordinary, can_be_picture(picture), moments)
+    return _Look(
+        sample.name(position), describe(picture), bands, ordinary, can_be_picture(picture, data.white_level), moments
+    )
 
 
 def _statistics(measured: Moments, data: DataSettings) -> tuple[tuple[float, ...], tuple[float, ...]]:
     if not measured.count.any():
         raise InputError(f"The images of {data.source} hold no measurements: every value is NaN or no-data.")
-    if markers := [marker for marker in _USUAL_MARKERS if marker in measured.low]:
+    if markers := [marker for marker in USUAL_MARKERS if marker in measured.low]:
         log.warning("The images have values of %d. If that means no data, set data.nodata=%d.", *markers[:1] * 2)
     std = np.where(measured.std > 0, measured.std, 1.0)  # a band may be constant, as Sentinel-2's cirrus band can be
     return _rounded(measured.mean), _rounded(std)

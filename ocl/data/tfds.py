@@ -48,7 +48,8 @@ def find_prepared(name: str) -> Path:
         raise InputError(f"tfds:{name} has configurations. Name one: {', '.join(names)}.")
     raise InputError(
         f"The source tfds:{name} is not prepared in {data_dir}. Point data.source or TFDS_DATA_DIR at your copy, or "
-        f"install ocl's tfds-prepare extra and run: {_preparing_command(name, data_dir)}"
+        "install ocl's tfds-prepare extra and run this, which does what `tfds build` does without needing Apache "
+        f"Beam: {_preparing_command(name, data_dir)}"
     )
 
 

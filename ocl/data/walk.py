@@ -14,7 +14,8 @@ SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", "
 _UNSUPPORTED = (".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".heic", ".heif", ".jp2", ".jxl", ".nef")
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 IMAGES = "images"
-MASKS = ("masks", "annotations", "labels")  # beside a folder named `images`, these hold no photographs
+# Beside a folder named `images`, these hold no photographs.
+MASKS = ("masks", "mask", "annotations", "annotation", "labels", "label")
 
 Parts = tuple[str, ...]
 
@@ -59,6 +60,8 @@ class _Walk:
         waiting: list[tuple[int, Parts, str]] = [(0, (), str(root))]  # links followed, name, real path
         while waiting:
             links, parts, real = heapq.heappop(waiting)
+            if real in seen and not root.joinpath(*parts[:-1]).resolve().is_relative_to(real):  # a loop hides nothing
+                self._leave_out("linking to a folder that is listed under another name", str(root.joinpath(*parts)))
             if real not in seen:
                 seen.add(real)
                 for entry in self._scan(parts, real):

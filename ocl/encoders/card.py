@@ -16,6 +16,10 @@ from ocl.runs.folder import Record
 from ocl.runs.ledger import read as read_ledger
 
 MARK = "Exported by ocl"
+_NORM_OF_MEAN = (
+    "This encoder was fine-tuned on the mean of the patches, taken before the last norm, and its CLS was not trained. "
+    "For the features that its classifier read, apply that norm to the mean of the last block's patches."
+)
 _PROTOCOLS = {"knn": "kNN", "linear": "linear probe", "segment": "patch kNN", "classifier": "its own head"}
 
 
@@ -32,6 +36,7 @@ def model_card(model: Model, layout: Layout, path: Path) -> str:
         "## Loading",
         "These lines need neither JAX nor ocl. Change the path if the export has moved.",
         _fenced("\n".join(usage_lines(model, layout, path))),
+        *[_NORM_OF_MEAN] * model.norm_of_mean,
         "## Training",
         _training(model, record),
         "## Cost",
@@ -54,7 +59,9 @@ def usage_lines(model: Model, layout: Layout, path: Path) -> list[str]:
         imports = ["import torch", library, "from PIL import Image, ImageOps"]
         mode = "L" if pixels.channels == 1 else "RGB"
         reading = [
-            f"image = ImageOps.exif_transpose(Image.open('image.jpg')).convert({mode!r})",
+            f"# An 8-bit picture. Scale a deeper one so that {pixels.white or 65535:g} is white.",
+            "image = ImageOps.exif_transpose(Image.open('image.jpg')).convert('RGBA')",
+            f"image = Image.alpha_composite(Image.new('RGBA', image.size, 'white'), image).convert({mode!r})",
             "pixels = transform(image)",
         ]
     else:
@@ -64,7 +71,7 @@ def usage_lines(model: Model, layout: Layout, path: Path) -> list[str]:
         reading = [
             f"mean = torch.tensor({list(pixels.mean)})[:, None, None]",
             f"std = torch.tensor({list(pixels.std)})[:, None, None]",
-            "with tifffile.TiffFile('tile.tif') as file:",
+            "with tifffile.TiffFile('tile.tif') as file:  # or any other array of raw values",
             "    tile = torch.from_numpy(file.asarray().astype('float32'))",
             "    nodata = float(file.pages.first.tags.valueof('GDAL_NODATA', 'nan'))",
             "tile = tile[None] if tile.ndim == 2 else tile.movedim(-1, 0) if tile.shape[-1] == len(mean) else tile",
@@ -93,7 +100,8 @@ def _training(model: Model, record: Record | None) -> str:
 def _scores(model: Model) -> str:
     if model.run is None or model.step is None:
         return "None was measured on this export."
-    rows = [_score_row(result) for result in scores.kept(model.run, model.step)]
+    kept = [result for result in scores.kept(model.run, model.step) if not result.get("includes_training_images")]
+    rows = [_score_row(result) for result in kept if model.classes or result["protocol"] != "classifier"]
     record, attempts = model.run.record(), read_ledger(model.run)
     assert record is not None
     source = _code(_short(record.settings.eval.source or record.settings.data.source))
@@ -105,7 +113,7 @@ def _scores(model: Model) -> str:
             ]
         elif row["step"] == model.step and "knn_top1" in row:
             rows.append(("kNN while training, on a sample", where, f"{row['knn_top1']:.1f}% top-1", "", ""))
-        if row["step"] == model.step and "top1" in row:
+        if row["step"] == model.step and "top1" in row and model.classes:
             rows.append((_PROTOCOLS["classifier"], where, *_figures(scores.logged(row, "top1"))))
     header = ("Protocol", "Data", "Score", "95% interval", "Images")
     return _table(header, rows) if rows else "None was measured at this step."

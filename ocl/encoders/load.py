@@ -47,7 +47,9 @@ class Encoder:
         self.batch_size = devices.count * _ROWS.get(devices.platform, _ACCELERATOR_ROWS)
         self.weights = jax.device_put(model.weights, devices.everywhere)
         backbone = Backbone(model.shape, model.pixels.mean, model.pixels.std, dtype)
-        self._embed = jax.jit(functools.partial(_embed, backbone, model.pool), static_argnums=2)
+        self._embed = jax.jit(
+            functools.partial(_embed, backbone, model.norm_of_mean or model.pool == "mean"), static_argnums=2
+        )
 
     def __call__(
         self,
@@ -55,7 +57,8 @@ class Encoder:
         pool: str = "cls",
     ) -> Float[np.ndarray, "batch width"]:
         """Pillow images get the evaluation crop. So do arrays, unless they have the encoder's size already."""
-        if isinstance(images, Image.Image):
+        has_channels_last = isinstance(images, np.ndarray) and images.shape[2:] in ((3,), (4,), (self.channels,))
+        if isinstance(images, Image.Image) or has_channels_last:
             raise InputError("An encoder takes a batch of images. For one image, pass [image].")
         if pool not in POOLS:
             raise InputError(f"pool must be {' or '.join(POOLS)}, but is {pool!r}.")
@@ -88,9 +91,9 @@ class Encoder:
             raise InputError(f"An image cannot be used: {error}.") from None
 
 
-def _embed(backbone: Backbone, trained_pool: str, weights: Weights, images: Images, pool: str) -> Array:
+def _embed(backbone: Backbone, norm_of_mean: bool, weights: Weights, images: Images, pool: str) -> Array:
     """The mean is taken after the last norm, unless that norm was trained on the mean."""
-    if pool == "mean" and trained_pool != "mean":
+    if pool == "mean" and not norm_of_mean:
         return backbone.embed(weights, images, "none").mean(axis=1)
     return backbone.embed(weights, images, pool)
 

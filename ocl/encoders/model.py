@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ocl.config.settings import FINETUNE
-from ocl.data.pixels import PixelFormat
+from ocl.data.pixels import PICTURE, PixelFormat
 from ocl.data.transforms import EvalCrop
 from ocl.errors import InputError
 from ocl.model.positions import Table, resampled, sincos_positions
@@ -31,6 +31,8 @@ class Model:
     step: int | None = None
     cost: dict[str, float] | None = None  # of training it, if ocl did
     run: RunFolder | None = None
+    trained_on: str = ""  # digests of a sample of a classifier's training images
+    norm_of_mean: bool = False  # `pool` was `mean` until the head was taken off
 
     @classmethod
     def of_run(cls, run: RunFolder, record: Record, step: int) -> "Model":
@@ -45,6 +47,7 @@ class Model:
             step=step,
             cost=run.checkpoints.manifest(step)["cost"],
             run=run,
+            trained_on=record.data["sample"] if settings.supervised else "",
         )
 
     def settings(self) -> dict[str, Any]:
@@ -59,6 +62,7 @@ class Model:
             "data.mean": pixels.mean,
             "data.std": pixels.std,
             "data.nodata": pixels.nodata,
+            "data.white_level": pixels.white,
         }
 
     @property
@@ -74,11 +78,18 @@ class Model:
     def at_size(self, size: int | None) -> "Model":
         if size is None or size == self.shape.image_size:
             return self
-        if size % self.shape.patch_size:
+        if size < 1 or size % self.shape.patch_size:
             raise InputError(f"The image size ({size}) must be a multiple of the patch size ({self.shape.patch_size}).")
         shape = dataclasses.replace(self.shape, image_size=size, positions="learned")
         crop = dataclasses.replace(self.crop, size=size)
         return dataclasses.replace(self, shape=shape, crop=crop, weights=self.weights_for(shape))
 
     def without_head(self) -> "Model":
-        return dataclasses.replace(self, pool="cls", classes=(), head={})
+        """The last norm then applies to every token, as each layout's plain encoder has it."""
+        of_mean = self.norm_of_mean or self.pool == "mean"
+        return dataclasses.replace(self, pool="cls", classes=(), head={}, trained_on="", norm_of_mean=of_mean)
+
+    def with_white(self, level: float | None) -> "Model":
+        if level and self.pixels.kind != PICTURE:
+            raise InputError(f"--white-level is for encoders of pictures, and {self.name} takes {self.pixels}.")
+        return dataclasses.replace(self, pixels=dataclasses.replace(self.pixels, white=level)) if level else self

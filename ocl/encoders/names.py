@@ -106,9 +106,11 @@ def from_timm(
 
 
 def class_names(head: Arrays, names: Sequence[str] | None) -> tuple[str, ...]:
-    """Classes that a file does not name go by their numbers."""
+    """Classes that a file does not name go by their numbers. ImageNet has two that are named crane."""
     count = len(head.get("bias", ()))
-    return tuple(map(str, names if names and len(names) == count else range(count)))
+    given = list(map(str, names if names and len(names) == count else range(count)))
+    first = {name: number for number, name in reversed(list(enumerate(given)))}
+    return tuple(name if first[name] == number else f"{name} ({number})" for number, name in enumerate(given))
 
 
 def _shape_of(tensors: Arrays, heads: int, norm_epsilon: float) -> ViTShape:

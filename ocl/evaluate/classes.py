@@ -7,14 +7,19 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from ocl.data import sources
+from ocl.data.dataset import UNREADABLE, digests
 from ocl.data.examples import Source
+from ocl.data.reading import Damage
 from ocl.encoders.load import Encoder
 from ocl.errors import InputError
-from ocl.evaluate.features import Features, extract
+from ocl.evaluate.features import extract
 from ocl.evaluate.knn import TEMPERATURE, knn_predict
 from ocl.evaluate.linear import fit_probe
 from ocl.evaluate.question import Question, TestSet, check_labelled, choose_splits, classifier_split, extra_tests
+from ocl.runs.console import log
 from ocl.runs.scores import accuracy
+
+_STRAY_DUPLICATES = 0.05  # real sets have a few images in both of their splits
 
 Result = dict[str, Any]
 # From features, and the classes that may be named, to predictions.
@@ -60,7 +65,16 @@ def score_head(encoder: Encoder, question: Question) -> list[Result]:
     predictors = {"classifier": _by_logits(model.head["kernel"], model.head["bias"])}
     (result,) = _score(encoder, tests, model.pool, model.classes, teacher, predictors).values()
     capacity = {"features": model.pool, "width": encoder.width, "parameters": (encoder.width + 1) * len(model.classes)}
-    return [result | {"capacity": capacity}]
+    return [result | {"capacity": capacity, "includes_training_images": _has_seen(model.trained_on.split(), tests[0])}]
+
+
+def _has_seen(trained_on: Sequence[str], test: TestSet) -> bool:
+    """Finds a sample of the training images by their contents, wherever they have been moved or packed."""
+    found = len(set(trained_on) & set(digests(test.examples)) - {UNREADABLE}) if trained_on else 0
+    if seen := found > _STRAY_DUPLICATES * len(trained_on):
+        message = "About %.0f%% of the classifier's training images are among those of %s, so this is no test score."
+        log.warning(message, 100 * found / len(trained_on), test.name)
+    return seen
 
 
 def _knn(bank: np.ndarray, labels: np.ndarray, question: Question) -> tuple[Predictor, Result]:
@@ -97,7 +111,7 @@ def _numbers(test: TestSet, labels: np.ndarray, known: Sequence[str], teacher: s
     """A test set's labels, as numbers of the `known` classes with the same names."""
     numbers = {name: number for number, name in enumerate(known)}
     used = [test.classes[label] for label in np.unique(labels) if label >= 0]
-    sources.check_known([name for name in used if name not in numbers], f"The test set {test.name}", teacher)
+    sources.check_known([name for name in used if name not in numbers], f"The test set {test.name}", teacher, known)
     return np.array([numbers.get(name, -1) for name in test.classes])[labels]
 
 
@@ -112,13 +126,15 @@ def _score(
     rows: dict[str, list[Result]] = {name: [] for name in predictors}
     skipped = []
     for test in tests:
-        found: Features = extract(encoder, test.examples, pool, f"Embedding {test.name}").labelled()
+        whole = extract(encoder, test.examples, pool, f"Embedding {test.name}")
+        found, loose = whole.labelled(), whole.positions[whole.labels < 0].tolist()
+        left_out = [*found.skipped, *(Damage(test.examples.path(position), "it has no class") for position in loose)]
         if not len(found.labels):
             raise InputError(f"The test set {test.name} has no labelled image that can be read.")
         truth = _numbers(test, found.labels, classes, teacher)
         allowed = np.isin(classes, test.classes) if test.is_extra else np.ones(len(classes), bool)
         prefix = f"{test.name}/" * test.is_extra
-        skipped += [{"path": prefix + damage.path, "reason": damage.reason} for damage in found.skipped]
+        skipped += [{"path": prefix + damage.path, "reason": damage.reason} for damage in left_out]
         for name, predict in predictors.items():
             right = int((predict(found.values, allowed) == truth).sum())
             rows[name].append({"split": test.name, **accuracy(right, len(truth)), "classes": int(allowed.sum())})

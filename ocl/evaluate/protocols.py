@@ -32,7 +32,7 @@ def evaluate(encoder: Encoder, question: Question, clock: Clock) -> list[dict[st
     for result in results if model.run else ():
         asked = dataclasses.asdict(question) | {"protocols": None, "data": data}
         try:
-            scores.keep(model.run, result, [asked, encoder.image_size, encoder.dtype])  # type: ignore[arg-type]
+            scores.keep(model.run, result, [asked, encoder.image_size, encoder.dtype, model.pixels.white])  # type: ignore[arg-type]
         except OSError as error:
             log.warning("The result is not kept in %s: %s.", model.run, error.strerror)
     return results

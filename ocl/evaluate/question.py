@@ -1,5 +1,6 @@
 """What `ocl eval` is asked, and the splits that answer it. Nothing here needs JAX."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ocl.errors import InputError, suggestion
 from ocl.runs.console import log
 
 PROTOCOLS = ("knn", "linear", "segment", "classifier")
+_SEVERITY = re.compile(r"(severity|level)?[ _-]?\d+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,7 @@ def classifier_split(source: Source, question: Question, model: Model) -> tuple[
         return source, sources.named_split(source, question.split, "--split")
     if len(source.splits) == 1 and not (question.holdout or question.split):
         (only,) = source.splits
-        own = _own_holdout(source, model, only)
-        if own == 0:
-            log.warning("The classifier was trained on these very images.")
-        if not own:
+        if not _own_holdout(source, model, only):
             return source, only
     source, _, split = choose_splits(source, question, model)
     if split is None:
@@ -108,7 +107,7 @@ def extra_tests(question: Question) -> list[TestSet]:
         raise InputError(f"--corruptions must hold a folder for each corruption, but {question.corruptions} has none.")
     for corruption in corruptions:
         levels = _folders(corruption)
-        by_severity = levels and all(level.name.isdecimal() and _folders(level) for level in levels)
+        by_severity = levels and all(_SEVERITY.fullmatch(level.name) and _folders(level) for level in levels)
         for folder in levels if by_severity else [corruption]:
             tests.append(_test_set(str(folder), str(folder.relative_to(corruption.parent)), corruption.name))
     return tests

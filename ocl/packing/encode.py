@@ -8,11 +8,11 @@ from PIL import Image
 from ocl.data import rasters
 from ocl.data.decode import open_image
 from ocl.data.pixels import Picture, Raster, size_of, with_gaps
+from ocl.data.survey import USUAL_MARKERS
 from ocl.data.transforms import resize
 
 ARRAY, NPY = "array", "NPY"
 _LOSSY = ("JPEG", "WEBP", "AVIF")
-_USUAL_MARKERS = (-9999, -32768)
 
 
 def format_of(image: bytes | np.ndarray) -> str:
@@ -54,7 +54,7 @@ def encoded(picture: Picture, original_format: str, quality: int) -> bytes:
 def _averaged(raster: Raster, width: int, height: int, nodata: float | None) -> Raster:
     """Each pixel is the mean of the measurements that it covers, or a gap if they cover under half of it."""
     if nodata is None and raster.dtype.kind != "u":
-        nodata = next((marker for marker in _USUAL_MARKERS if (raster == marker).any()), None)
+        nodata = next((marker for marker in USUAL_MARKERS if (raster == marker).any()), None)
     values = with_gaps(raster, nodata)
     if (gaps := np.isnan(values)).any():
         values[gaps] = 0

@@ -51,6 +51,8 @@ class Leader:
             raise lock.in_use(run)
         self._held.enter_context(lock.claim(run))
         preflight.check_budget(settings, run)
+        if record and record.parent and record.parent.kind == "init" and not run.checkpoints.steps():
+            record = None  # it never got its weights, and a live parent may have pruned that checkpoint since
         # A resume's data is checked before anything is written. Listing new data and verifying a checkpoint can
         # take minutes, and that time belongs in the ledger.
         checked = preflight.Inputs.resume(settings, run, record) if record else None
@@ -159,6 +161,8 @@ class Leader:
         )
         devices = counted(attempt.devices, f"{attempt.device_kind} device")
         log.info("Using %s in %s, with %s.", devices, counted(len(attempt.hosts), "process"), settings.model.dtype)
+        if classes := record.data.get("classes"):
+            log.info("There are %d classes: %s%s.", len(classes), ", ".join(classes[:10]), ", …" * (len(classes) > 10))
         if settings.supervised and probe:
             log.info("The last step is scored on %s (split %s).", counted(len(probe.whole), "image"), probe.split)
         elif settings.supervised:
@@ -198,8 +202,8 @@ class Leader:
         stopped = f"Saved and stopped at step {self._clock.step} of {record.schedule.steps}, because {reason}"
         if reason == TOO_DAMAGED:
             return InputError(
-                f"{stopped} ({self._settings.data.max_damaged:g}): {self._run.damaged} names "
-                f"{len(self._damage.replaced):,}. Repair them or raise that setting, and run the same command again."
+                f"{stopped} ({self._settings.data.max_damaged:g}): {len(self._damage.replaced):,} were met, which "
+                f"{self._run.damaged} names. Repair them or raise that setting, and run the same command again."
             )
         then = "Raise that to continue" if reason == OVER_BUDGET else "The same command continues it"
         return StoppedError(f"{stopped}. {then}.")

@@ -89,6 +89,7 @@ def test_what_cameras_add_does_not_spoil_a_picture():
     tags = struct.pack("<HHHIHxxHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
     assert decode(encoded(picture, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)).size == (20, 28)
     assert decode(encoded(picture, "PNG", exif=b"Exif\0\0nonsense")).size == (28, 20)
+    assert decode(encoded(picture, "PNG", icc_profile=b"x" * 2_000_000)).size == (28, 20)
     plain = encoded(picture, "JPEG")
     with_depth_map = encoded(picture, "MPO", save_all=True, append_images=[tile("flower", 0)])
     for contents in (plain + b"a motion photo's video", with_depth_map):
@@ -122,12 +123,35 @@ def npy(array):
         lambda bands: tiff(np.moveaxis(bands, 2, 0), photometric="minisblack", planarconfig="separate", metadata=None),
         lambda bands: tiff(np.moveaxis(bands, 2, 0)),
         lambda bands: tiff(bands),
+        lambda bands: tiff(bands, photometric="minisblack", metadata={"axes": "YXC"}),
+        lambda bands: tiff(np.moveaxis(bands, 2, 0)[None], photometric="minisblack"),
+        lambda bands: tiff(np.moveaxis(np.stack([bands, 0 * bands]), 3, 1), ome=True, metadata={"axes": "TCYX"}),
     ],
-    ids=["npy", "npy-bands-first", "interleaved", "planar", "a-page-a-band", "as-tifffile-saves-it"],
+    ids=[
+        "npy",
+        "npy-bands-first",
+        "interleaved",
+        "planar",
+        "a-page-a-band",
+        "as-tifffile-saves-it",
+        "YXC",
+        "1CYX",
+        "TCYX",
+    ],
 )
 def test_bands_keep_every_value(write, dtype):
     bands = np.random.default_rng(0).integers(0, 3001, (20, 24, 13)).astype(dtype)
     np.testing.assert_array_equal(decode(write(bands)), bands)
+
+
+@pytest.mark.parametrize(("dtype", "top"), [("uint8", 200), ("uint16", 3000)])
+def test_a_fourth_band_is_alpha_only_if_it_is_ever_opaque(dtype, top):
+    bands = np.random.default_rng(0).integers(0, top, (20, 24, 4)).astype(dtype)
+    np.testing.assert_array_equal(decode(tiff(bands)), bands)
+    bands[:10, :, 3], bands[10:, :, 3] = np.iinfo(dtype).max, 0
+    shown = np.asarray(decode(tiff(bands)))
+    np.testing.assert_array_equal(shown[:10], bands[:10, :, :3])
+    assert (shown[10:] == np.iinfo(dtype).max).all()
 
 
 def test_gaps_become_the_mean():

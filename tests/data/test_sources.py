@@ -64,6 +64,11 @@ def test_digits_are_scikit_learns():
         {"all": [("bus/1.png", "bus"), ("train/1.png", "train")]},
         {"train": [("train/a/images/1.png", "a")], "val": [("val/images/1.png", None)]},
         {"train": [("Train/a/1.png", "a"), ("Train/b/1.png", "b")], "val": [("VAL/b/1.png", "b")]},
+        {"training": [("training_set/a/1.png", "a")], "test": [("test_set/a/1.png", "a")]},
+        {"train": [("seg_train/a/1.png", "a")], "val": [("seg_val/a/1.png", "a")], "pred": [("seg_pred/1.png", None)]},
+        {"train": [("train2017/1.png", None)], "val": [("val2017/1.png", None)]},
+        {"all": [("bullet_train/1.png", "bullet_train"), ("test_tube/1.png", "test_tube")]},
+        {"train": [("train/a/1.png", "a")], "test": [("test/test/1.png", None)]},
         {"train": [("train/a/1.png", "a")], "test": [("test/1.png", None)], "extra": [("extra/a/1.png", "a")]},
     ],
 )
@@ -76,6 +81,13 @@ def test_clutter_is_ignored_and_links_are_followed_without_looping(tmp_path):
     (root / "b").symlink_to(write_files(tmp_path / "elsewhere", ["1.png"]))
     (root / "a" / "up").symlink_to(root)
     assert layout(root) == {"all": [("a/1.png", "a"), ("b/1.png", "b")]}
+
+
+def test_a_second_way_to_a_folder_is_reported(tmp_path, capsys):
+    root = write_files(tmp_path, ["train/a/1.png", "train/b/1.png", "val/a/1.png"])
+    (root / "val/b").symlink_to("../train/b")
+    assert layout(root)["val"] == [("val/a/1.png", "a")]
+    assert f"under another name, such as {root}/val/b" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -134,7 +146,7 @@ def test_a_tfds_name_is_found_in_the_data_directory(prepared, monkeypatch):
         == len(open_source("tfds:pictures:1.0.0").splits["train"])
         == 48
     )
-    with pytest.raises(InputError, match="tfds build cifar10"):
+    with pytest.raises(InputError, match=r'tfds\.builder\("cifar10"'):
         open_source("tfds:cifar10")
     with pytest.raises(InputError, match=r"holds TFDS sets.*pictures"):
         open_source(os.environ["TFDS_DATA_DIR"])

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from ocl.encoders.load import load_model
 from ocl.errors import InputError, OclError
 from ocl.model.backbone import Backbone
 from tests.support.colleague import python_blocks, run_without_ocl
-from tests.support.commands import TINY, here, ocl, snapshot
+from tests.support.commands import TINY, here, ocl, snapshot, until
 from tests.support.images import photograph, write_folder
 from tests.support.models import pictures, relative_error
 from tests.support.numpy_ocl import MEAN, STD
@@ -195,6 +196,11 @@ def test_a_fine_tuned_model_leaves_without_its_head_unless_asked(runs, tmp_path)
     import torch
 
     assert not [key for key in torch.load(tmp_path / "a.pth")["model"] if key.startswith(("head.", "fc_norm."))]
+    before, after = (library.load_encoder(name) for name in (runs["mean head"], tmp_path / "a.pth"))
+    for pool in ("cls", "mean"):
+        np.testing.assert_array_equal(after(pictures(2, 32), pool), before(pictures(2, 32), pool))
+    assert "its CLS was not trained" in (card := (tmp_path / "a.md").read_text())
+    assert "its own head" not in card
     with pytest.raises(InputError, match="has no classifier"):
         here("export", runs["encoder"], "--to", "timm", "--out", tmp_path / "b", "--with-head")
 
@@ -245,6 +251,14 @@ def test_an_export_that_fails_its_check_leaves_nothing(runs, tmp_path, monkeypat
     monkeypatch.setattr(names, "to_timm", lambda model: right(model) | {"norm.bias": np.ones(24, np.float32)})
     with pytest.raises(OclError, match="features differ"):
         exporting.export(str(runs["encoder"]), "timm", tmp_path / "new/out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_export_that_is_terminated_leaves_nothing(runs, start, tmp_path):
+    export = start("export", runs["encoder"], "--to", "timm", "--out", tmp_path / "out")
+    until(lambda: list(tmp_path.rglob("*.safetensors")))  # it now spends seconds importing PyTorch
+    export.signal(signal.SIGTERM)
+    assert export.process.wait(60)
     assert not list(tmp_path.iterdir())
 
 

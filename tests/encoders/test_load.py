@@ -35,3 +35,5 @@ def test_an_encoder_takes_pictures_and_arrays_of_any_size(finished):
     assert np.isfinite(encoder([Image.new("RGB", (1, 100_000))])).all()
     with pytest.raises(InputError, match="uint8"):
         encoder(np.array(pictures) / 255)
+    with pytest.raises(InputError, match=r"pass \[image\]"):
+        encoder(np.asarray(pictures[0]))

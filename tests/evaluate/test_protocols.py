@@ -130,9 +130,30 @@ def test_a_classifier_is_scored_by_its_own_head(run, folder, tmp_path):
     here("export", tmp_path / "tuned", "--to", "timm", "--out", tmp_path / "export", "--with-head")
     for model in ("tuned", "export"):
         assert here("eval", tmp_path / model, "--data", folder, "--protocol", "classifier")["top1"] == tuned["top1"]
+    assert not here("eval", tmp_path / "export", "--data", folder, "--protocol", "classifier", "--split", "Val")[
+        "includes_training_images"
+    ]
+    moved = shutil.copytree(folder / "train", tmp_path / "moved")
+    assert here("eval", tmp_path / "export", "--data", moved, "--protocol", "classifier")["includes_training_images"]
     (folder / "val/digit 0").rename(folder / "val/nought")
     with pytest.raises(InputError, match="classes that the classifier lacks: 'nought'"):
         here("eval", tmp_path / "tuned", "--data", folder, "--protocol", "classifier")
+
+
+def test_a_test_image_without_a_class_is_listed(run, folder):
+    tile("china", 0).save(folder / "val/loose.png")
+    result = here("eval", run, "--data", folder)
+    assert (result["examples"], result["skipped"]) == (149, [{"path": "val/loose.png", "reason": "it has no class"}])
+
+
+def test_dim_sixteen_bit_images_need_a_white_level(run, folder, tmp_path):
+    expected = here("eval", run, "--data", folder)["top1"]
+    for path in folder.rglob("*.png"):
+        Image.fromarray(np.asarray(Image.open(path)).astype(np.uint16) * 12).save(path)
+    for command in (["eval"], ["embed", "--out", tmp_path / "a.npz"], ["finetune", "--workdir", tmp_path / "b"]):
+        with pytest.raises(InputError, match=r"would leave 12 grey levels.*--white-level"):
+            here(*command, run, "--data", folder)
+    assert here("eval", run, "--data", folder, "--white-level", 255 * 12)["top1"] == expected
 
 
 def test_segments_score_as_scikit_learn(run, tmp_path):

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from ocl.errors import InputError
 from tests.support.commands import attempts, checkpoints, here, last_step, numbers, ocl_json, places, reach
 
 pytestmark = pytest.mark.slow
@@ -33,7 +34,7 @@ def test_a_fine_tune_on_two_processes_resumes_after_sigterm_as_the_same_run(star
     )
 
 
-def test_the_same_vit_can_train_from_scratch_on_a_few_labels(finished, workdir):
+def test_the_same_vit_can_train_from_scratch_on_a_few_labels(finished, photos, workdir):
     command = [
         "finetune",
         finished,
@@ -48,4 +49,19 @@ def test_the_same_vit_can_train_from_scratch_on_a_few_labels(finished, workdir):
     result = here(*command, "init=none")
     assert (result["train_examples"], result["images_seen"], result["inherited"]) == (30, 2 * 16, None)
     assert here(*command, "init=none") == result
+    for change, message in {
+        f"data.source={photos}": "not what this run trains on",
+        "eval.split=train": "not scored on",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            here(*command, "init=none", change)
     assert json.loads((workdir / "config.json").read_text())["settings"]["finetune"]["layer_decay"] == 1
+
+
+def test_a_fine_tune_that_never_got_its_weights_chooses_them_again(finished, tmp_path, workdir):
+    encoder = shutil.copytree(finished, tmp_path / "encoder")
+    options = ["--data", "digits", "--workdir", workdir, "train.steps=2"]
+    here("finetune", encoder, *options)
+    shutil.rmtree(workdir / "checkpoints")  # as if it had been killed while it started
+    shutil.rmtree(encoder / "checkpoints/20")  # as a live run prunes them
+    assert here("finetune", f"{encoder}/", *options)["inherited"]["images_seen"] == 15 * 16

@@ -130,6 +130,7 @@ def test_a_run_resumes_after_it_and_its_data_have_moved_but_not_changed(photos, 
     assert "objective.kappa was 0.015625 and is now 2.0" in refusal(*command, "objective.kappa=2")
     assert "does not exist" in refusal(*command, f"data.source={photos}")
     assert "not what this run trains on" in refusal(*command, "data.source=digits")
+    assert "has none of the folders" in refusal(*command, f"data.source={data}/val")
     original = (data / "train/flower/07.png").rename(tmp_path / "original.png")
     assert "07.png cannot be read" in refusal(*command)
     tile("china", 999).save(data / "train/flower/07.png")

@@ -93,7 +93,7 @@ def test_too_much_damage_saves_and_stops_until_it_is_repaired(photos, tmp_path, 
     whole = shutil.copytree(photos, tmp_path / "whole")
     for number in range(4):
         (photos / f"train/china/{number:02}.png").write_bytes(b"")
-    with pytest.raises(InputError, match=r"Saved and stopped .* names 4\. Repair them"):
+    with pytest.raises(InputError, match=r"Saved and stopped .* 4 were met, .* Repair them"):
         here(*pretrain(workdir, photos, "train.steps=30"))
     assert checkpoints(workdir) == [last_step(workdir)]
     assert here(*pretrain(workdir, whole, "train.steps=30"))["step"] == 30
@@ -135,7 +135,7 @@ def write_tiles(folder, count, seed, kind=None):
     return np.ma.masked_equal(tiles, 0)
 
 
-def test_thirteen_bands_go_from_pretraining_to_timm(tmp_path):
+def test_thirteen_bands_go_from_pretraining_to_timm(tmp_path, capsys):
     tiles, labelled = write_tiles(tmp_path / "tiles", 48, 0), tmp_path / "labelled"
     for seed, (split, kind) in enumerate([("train", 0), ("train", 1), ("val", 0), ("val", 1)], 1):
         write_tiles(labelled / split / ("field", "forest")[kind], 16, seed, kind)
@@ -161,5 +161,10 @@ def test_thirteen_bands_go_from_pretraining_to_timm(tmp_path):
         print(f"{name}: {relative_error(features, ours):.1e}")
         assert relative_error(features, ours) < 1e-4
 
+    (tmp_path / "scaled").mkdir()
+    np.save(tmp_path / "scaled/0.npy", tiles.data[0] / 10_000)
+    assert "Are the units the same?" not in capsys.readouterr().err
+    here("embed", tmp_path / "run-timm", "--data", tmp_path / "scaled", "--out", tmp_path / "scaled.npz")
+    assert "Are the units the same?" in capsys.readouterr().err
     with pytest.raises(InputError, match="it has 8-bit grey pixels, and the encoder takes 13 bands"):
         here("eval", tmp_path / "run-timm", "--data", "digits")

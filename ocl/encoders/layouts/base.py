@@ -14,6 +14,7 @@ from ocl.encoders.names import UnsupportedError
 NOTE = "ocl"
 FORMAT_VERSION = 1
 CONFIG = "config.json"
+_HISTORY = ("step", "cost", "trained_on", "norm_of_mean")
 
 
 class Layout(abc.ABC):
@@ -48,9 +49,13 @@ def note_on(model: Model) -> dict[str, Any]:
         "positions": model.shape.positions,
         "pixels": dataclasses.asdict(model.pixels),
         "crop": dataclasses.asdict(model.crop),
-        "step": model.step,
-        "cost": model.cost,
+        **{name: getattr(model, name) for name in _HISTORY},
     }
+
+
+def history(note: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a `Model` that only a note can give."""
+    return {name: note[name] for name in _HISTORY if name in note}
 
 
 def read_note(holder: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,4 +72,4 @@ def pixel_format(note: Mapping[str, Any], mean: Sequence[float], std: Sequence[f
     if any(len(values) not in (1, channels) for values in (mean, std)) or (kind == PICTURE and channels not in (1, 3)):
         raise UnsupportedError(f"it takes {channels} channels, and does not say how their values are scaled")
     mean, std = (tuple(map(float, values)) * (channels // len(values)) for values in (mean, std))
-    return PixelFormat(kind, mean, std, noted.get("nodata"))
+    return PixelFormat(kind, mean, std, noted.get("nodata"), noted.get("white"))

@@ -8,7 +8,7 @@ from ocl.data.pixels import PICTURE
 from ocl.data.survey import IMAGENET_MEAN, IMAGENET_STD
 from ocl.data.transforms import EvalCrop
 from ocl.encoders import names, tensors
-from ocl.encoders.layouts.base import NOTE, Layout, note_on, pixel_format, read_note
+from ocl.encoders.layouts.base import NOTE, Layout, history, note_on, pixel_format, read_note
 from ocl.encoders.layouts.timm import epsilon_argument, model_arguments
 from ocl.encoders.model import Model
 from ocl.errors import InputError
@@ -50,7 +50,7 @@ class MAE(Layout):
             log.info("%s holds only weights, so it gets %d heads and MAE's preprocessing.", path.name, heads)
         crop = EvalCrop(**note.get("crop", {"fraction": 0.875}) | {"size": shape.image_size})
         classes = names.class_names(head, note.get("classes"))
-        return Model(shape, pixels, crop, pool, classes, weights, head, step=note.get("step"), cost=note.get("cost"))
+        return Model(shape, pixels, crop, pool, classes, weights, head, **history(note))
 
     def loading_lines(self, model: Model, path: Path) -> list[str]:
         arguments = model_arguments(model) | {"num_classes": len(model.classes)}

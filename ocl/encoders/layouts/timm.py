@@ -8,7 +8,7 @@ from ocl.config.settings import NORM_EPSILON
 from ocl.data.pixels import PICTURE
 from ocl.data.transforms import EvalCrop
 from ocl.encoders import names, tensors
-from ocl.encoders.layouts.base import CONFIG, NOTE, Layout, note_on, pixel_format, read_note
+from ocl.encoders.layouts.base import CONFIG, NOTE, Layout, history, note_on, pixel_format, read_note
 from ocl.encoders.model import Model
 from ocl.encoders.names import UnsupportedError
 from ocl.runs.files import read_json, write_json
@@ -110,8 +110,7 @@ class Timm(Layout):
             names.class_names(head, config.get("label_names")),
             weights,
             head,
-            step=note.get("step"),
-            cost=note.get("cost"),
+            **history(note),
         )
 
     def loading_lines(self, model: Model, path: Path) -> list[str]:

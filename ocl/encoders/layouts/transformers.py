@@ -15,7 +15,7 @@ from ocl.data.pixels import PICTURE, PixelFormat
 from ocl.data.survey import IMAGENET_MEAN, IMAGENET_STD
 from ocl.data.transforms import EvalCrop
 from ocl.encoders import names, tensors
-from ocl.encoders.layouts.base import CONFIG, NOTE, Layout, note_on, pixel_format, read_note
+from ocl.encoders.layouts.base import CONFIG, NOTE, Layout, history, note_on, pixel_format, read_note
 from ocl.encoders.model import Arrays, Model
 from ocl.encoders.names import UnsupportedError
 from ocl.model.shape import MLP_RATIO
@@ -111,7 +111,7 @@ class Transformers(Layout):
         pixels, crop = _pixels(processor, note, shape.channels), _crop(processor, note, shape.image_size)
         labels = config.get("id2label") or {}
         classes = names.class_names(head, [labels[number] for number in sorted(labels, key=int)])
-        return Model(shape, pixels, crop, pool, classes, weights, head, step=note.get("step"), cost=note.get("cost"))
+        return Model(shape, pixels, crop, pool, classes, weights, head, **history(note))
 
     def loading_lines(self, model: Model, path: Path) -> list[str]:
         kind, option = (
