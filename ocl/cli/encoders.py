@@ -1,6 +1,5 @@
 """`ocl export` and `embed`."""
 
-import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -30,12 +29,8 @@ def export(
     jax.config.update("jax_platforms", "cpu")  # the GPUs may be busy with the run itself
     from ocl.encoders.export import export as write
 
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # which lets the draft be removed
-    try:
-        with standard_output_kept_clear():
-            result = write(encoder, to, out, with_head, overwrite, image_size)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with standard_output_kept_clear():
+        result = write(encoder, to, out, with_head, overwrite, image_size)
     if json:
         return print_json(result)
     difference, step = result["max_difference"], "" if result["step"] is None else f" at step {result['step']}"

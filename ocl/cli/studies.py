@@ -87,7 +87,7 @@ def report(
     written = write_report(workdir, out)
     if json:
         return print_json(written)
-    _print_findings(written.get("findings", {}))
+    _print_findings(written.get("cautions", []), written.get("findings", {}))
     print(
         f"Wrote {written['report']}" + (f", and beside it {', '.join(written['files'])}." if written["files"] else "")
     )
@@ -112,7 +112,7 @@ def _print_plan(study: "Study", missing: list["Task"], json: bool) -> None:
     pretraining = [task for task in missing if not task.after]
     runs, flops = len(study.cells) * len(study.seeds), sum(task.cell.flops for task in pretraining)
     if json:
-        listed = {name: value for name, value in dataclasses.asdict(study).items() if name != "settings"}
+        listed = {name: value for name, value in dataclasses.asdict(study).items() if name not in ("settings", "data")}
         return print_json(listed | {"runs": runs, "runs_to_do": len(pretraining), "flops_to_do": flops})
     header = [*study.factors, *(words for words, _ in QUANTITIES.values())]
     rows = [
@@ -134,9 +134,9 @@ def _conclude(folder: "StudyFolder", study: "Study", stopped: str | None, json: 
     found, analysis = study_status(folder, study, results, sweeping=False), Analysis.of(study, results)
     findings = {metric: analysis.findings(metric) for metric in metrics_of(study)}
     if json:
-        print_json(found | {"cells": analysis.cells, "findings": findings})
+        print_json(found | {"cells": analysis.cells, "cautions": analysis.cautions(), "findings": findings})
     else:
-        _print_findings(findings)
+        _print_findings(analysis.cautions(), findings)
         print(f"Cost: {cost_in_words(found)}. `ocl report {folder}` writes the tables and figures.")
     counts = ", ".join(f"{count} {state}" for state, count in found["counts"].items())
     if stopped and found["state"] != "done":
@@ -146,8 +146,10 @@ def _conclude(folder: "StudyFolder", study: "Study", stopped: str | None, json: 
         raise kind(f"Not every run finished ({counts}). `ocl status {folder}` gives the reasons.")
 
 
-def _print_findings(findings: dict[str, list[str]]) -> None:
+def _print_findings(cautions: list[str], findings: dict[str, list[str]]) -> None:
     from ocl.study.results import METRICS
 
+    for sentence in cautions:
+        print(sentence)
     for metric, sentences in findings.items():
         print(f"{METRICS[metric]}:", *(f"  {printable(sentence)}" for sentence in sentences), sep="\n")

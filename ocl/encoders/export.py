@@ -1,8 +1,12 @@
 """Writing a model in one of PyTorch's layouts, and loading it back to check it."""
 
+import contextlib
 import importlib.util
+import os
 import shutil
+import signal
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +49,7 @@ def export(
             model.shape.norm_epsilon,
         )
     try:
-        # The draft lies in the nearest folder that exists, so that a failure leaves no new one behind.
-        with tempfile.TemporaryDirectory(prefix=".ocl-export-", dir=next(filter(Path.exists, out.parents))) as scratch:
+        with _scratch_near(out) as scratch:
             folder = Path(scratch) / "export"
             folder.mkdir()
             draft = folder if layout.is_folder else folder / out.name
@@ -66,6 +69,22 @@ def export(
         "max_difference": difference,
         "cost": model.cost,
     }
+
+
+@contextlib.contextmanager
+def _scratch_near(out: Path) -> Iterator[str]:
+    """In the nearest folder that exists, so that a failure leaves no new one behind. SIGTERM removes it too."""
+    with tempfile.TemporaryDirectory(prefix=".ocl-export-", dir=next(filter(Path.exists, out.parents))) as scratch:
+
+        def leave(number: int, frame: object) -> None:
+            shutil.rmtree(scratch, ignore_errors=True)
+            os._exit(128 + number)
+
+        before = signal.signal(signal.SIGTERM, leave)
+        try:
+            yield scratch
+        finally:
+            signal.signal(signal.SIGTERM, before)
 
 
 def _check_place(layout: Layout, out: Path, card: Path, overwrite: bool) -> None:

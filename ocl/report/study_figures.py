@@ -3,12 +3,12 @@
 import collections
 import itertools
 import statistics
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -19,7 +19,9 @@ from ocl.study.folder import Cell, Study
 from ocl.study.results import METRICS, metrics_of
 
 _MOST_PAIRS = 6
-_MARKERS, _DASHES = "os^DvPX", ("-", "--", ":", "-.")
+_DISTINCT_COLOURS = 7
+_LEGEND_ROWS = 14
+_MARKERS, _DASHES = "os^DvPX*<>ph", ("-", "--", ":", "-.")
 
 
 def study_figures(analysis: Analysis) -> dict[str, Figure]:
@@ -27,15 +29,6 @@ def study_figures(analysis: Analysis) -> dict[str, Figure]:
         return {}
     drawers = {"heat_map": _heat_map, "interaction": _interaction, "cost": _cost, "curves": _curves}
     return {name: draw(analysis) for name, draw in drawers.items()}
-
-
-def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
-    """The points of (cost, score) that no cheaper one matches, from the cheapest."""
-    front: list[int] = []
-    for number in sorted(range(len(points)), key=lambda number: (points[number][0], -points[number][1])):
-        if not front or points[number][1] > points[front[-1]][1]:
-            front.append(number)
-    return front
 
 
 def _keys(study: Study) -> list[str]:
@@ -48,17 +41,21 @@ def _pairs(study: Study) -> list[tuple[str, str]]:
     return [*itertools.combinations(keys, 2)][:_MOST_PAIRS] if len(keys) > 1 else [("", keys[0])]
 
 
-def _grid(analysis: Analysis, metric: str, pair: tuple[str, str], seed: int | None = None) -> Float[np.ndarray, "a b"]:
+def _grid(study: Study, scores: Mapping[str, float], pair: tuple[str, str]) -> Float[np.ndarray, "a b"]:
     """The mean over any other factors, or NaN if one of those cells has no score: a partial mean would mislead."""
-    scores = collections.defaultdict(list)
-    for result in analysis.results:
-        if metric in result.scores and seed in (None, result.seed):
-            scores[result.cell.name].append(result.scores[metric])
     means = collections.defaultdict(list)
-    for cell in analysis.study.cells:
-        means[cell.levels.get(pair[0], ""), cell.levels[pair[1]]].append(np.mean(scores[cell.name] or np.nan))
-    rows, columns = (analysis.study.factors.get(key, [""]) for key in pair)
+    for cell in study.cells:
+        means[cell.levels.get(pair[0], ""), cell.levels[pair[1]]].append(scores.get(cell.name, np.nan))
+    rows, columns = (study.factors.get(key, [""]) for key in pair)
     return np.array([[np.mean(means[row, column] or np.nan) for column in columns] for row in rows])
+
+
+def _of_seed(analysis: Analysis, metric: str, seed: int) -> dict[str, float]:
+    return {run.cell.name: run.scores[metric] for run in analysis.results if run.seed == seed and metric in run.scores}
+
+
+def _colour(level: int, levels: int) -> Any:
+    return f"C{level}" if levels <= _DISTINCT_COLOURS else colormaps["turbo"]((level + 0.5) / levels)
 
 
 def _brief(text: str) -> str:
@@ -80,7 +77,7 @@ def _by_pair(analysis: Analysis) -> tuple[Figure, list[tuple[Any, str, tuple[str
 def _heat_map(analysis: Analysis) -> Figure:
     figure, places = _by_pair(analysis)
     for axis, metric, pair in places:
-        grid, levels = _grid(analysis, metric, pair), analysis.study.factors.get(pair[0], [""])
+        grid, levels = _grid(analysis.study, analysis.means(metric), pair), analysis.study.factors.get(pair[0], [""])
         image = axis.imshow(grid, cmap="viridis", aspect="auto")
         axis.set_yticks(range(len(levels)), map(_brief, levels))
         axis.set_ylabel(analysis.study.short(pair[0]))
@@ -95,13 +92,14 @@ def _heat_map(analysis: Analysis) -> Figure:
 def _interaction(analysis: Analysis) -> Figure:
     (figure, places), study = _by_pair(analysis), analysis.study
     for axis, metric, pair in places:
-        grid, runs = _grid(analysis, metric, pair), [_grid(analysis, metric, pair, seed) for seed in study.seeds]
+        grid = _grid(study, analysis.means(metric), pair)
+        runs = [_grid(study, _of_seed(analysis, metric, seed), pair) for seed in study.seeds]
         lines = []
         for row, means in enumerate(grid):
             across = np.arange(len(means)) + 0.04 * (row - (len(grid) - 1) / 2)
-            lines += axis.plot(across, means, marker=_MARKERS[row % len(_MARKERS)], color=f"C{row}")
+            lines += axis.plot(across, means, marker=_MARKERS[row % len(_MARKERS)], color=_colour(row, len(grid)))
             for run in runs:
-                axis.plot(across, run[row], ".", color=f"C{row}", alpha=0.35)
+                axis.plot(across, run[row], ".", color=_colour(row, len(grid)), alpha=0.35)
         axis.set_xlim(-0.3, grid.shape[1] - 0.7)
         if pair[0] and metric == metrics_of(study)[-1]:
             names = map(_brief, study.factors[pair[0]])
@@ -113,7 +111,7 @@ def _look(study: Study, cell: Cell) -> dict[str, Any]:
     """The first factor picks the colour, and the second the marker and the dashes."""
     first, second, *_ = [*(study.factors[key].index(cell.levels[key]) for key in _keys(study)), 0]
     return {
-        "color": f"C{first}",
+        "color": _colour(first, len(study.factors[_keys(study)[0]])),
         "marker": _MARKERS[second % len(_MARKERS)],
         "linestyle": _DASHES[second % len(_DASHES)],
     }
@@ -127,22 +125,25 @@ def _legend(figure: Figure, study: Study, lines: bool) -> None:
             colour = {"marker": "", "linestyle": "-", "linewidth": 5}
             look: Any = _look(study, cell) | (shape if number else colour)
             handles[f"{study.short(key)} {_brief(cell.levels[key])}"] = Line2D([], [], **look)
-    figure.legend(handles.values(), [textwrap.fill(name, 28) for name in handles], loc="outside right upper")
+    columns = -(-len(handles) // _LEGEND_ROWS)
+    figure.set_figwidth(figure.get_figwidth() + 1.8 * (columns - 1))
+    figure.legend(handles.values(), list(handles), loc="outside right upper", ncols=columns)
 
 
 def _cost(analysis: Analysis) -> Figure:
     study, metrics = analysis.study, metrics_of(analysis.study)
     figure, (axes,) = panels(1, len(metrics))
     for axis, metric in zip(axes, metrics, strict=True):
-        scored = [pair for pair in zip(study.cells, analysis.cells, strict=True) if pair[1][metric]["seeds"]]
-        points = [(summary["step_device_hours"]["mean"], summary[metric]["mean"]) for _, summary in scored]
-        front = np.array([points[number] for number in pareto_front(points)]).reshape(-1, 2)
+        means, summaries = analysis.means(metric), zip(study.cells, analysis.cells, strict=True)
+        scored = [(cell, summary) for cell, summary in summaries if cell.name in means]
+        points = {cell.name: (summary["step_device_hours"]["mean"], means[cell.name]) for cell, summary in scored}
+        front = np.array([points[cell.name] for cell in analysis.front(metric)]).reshape(-1, 2)
         axis.step(*front.T, where="post", color="grey", linewidth=1)
         axis.plot(*front.T, "o", color="grey", markersize=12, fillstyle="none")
-        for (cell, summary), point in zip(scored, points, strict=True):
-            axis.errorbar(*point, summary[metric]["std"], elinewidth=0.8, **_look(study, cell))
+        for cell, summary in scored:
+            axis.errorbar(*points[cell.name], summary[metric]["std"], elinewidth=0.8, **_look(study, cell))
         axis.set(xlabel="device-hours of training steps", title=f"{METRICS[metric]}, top-1 (%)")
-        axis.set_xlim(0, 1.08 * max((hours for hours, _ in points), default=1) or 1)
+        axis.set_xlim(0, 1.08 * max((hours for hours, _ in points.values()), default=1) or 1)
         axis.locator_params(axis="x", nbins=5)
     _legend(figure, study, lines=False)
     return figure

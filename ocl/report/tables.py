@@ -70,7 +70,8 @@ def latex_table(analysis: Analysis) -> bytes:
         ]
         for cell, summary in zip(study.cells, analysis.cells, strict=True)
     ]
-    caption = f"Mean and standard deviation over seeds. {protocol(study)} {controls(study)} Device-hours are a run's."
+    cost = "Device-hours are those of one pretraining run with its probes."
+    caption = " ".join(["Mean and standard deviation over seeds.", protocol(study), controls(study), cost])
     heading, *body = (" & ".join(row) + r" \\" for row in [list(map(_latex, header)), *rows])
     columns = "l" * len(study.factors) + "r" * (len(header) - len(study.factors))
     lines = [r"\begin{table}", r"\centering", rf"\caption{{{_latex(caption)}}}", rf"\begin{{tabular}}{{{columns}}}"]

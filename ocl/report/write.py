@@ -43,6 +43,7 @@ def _study_report(folder: StudyFolder, study: Study) -> tuple[dict[str, bytes], 
     analysis, metrics = findings.Analysis.of(study, read_results(folder, study)), metrics_of(study)
     figures, total = study_figures(analysis), cost.combined(folder.all_runs())
     facts = {
+        "cautions": analysis.cautions(),
         "findings": {metric: analysis.findings(metric) for metric in metrics},
         "cells": analysis.cells,
         "anova": {metric: analysis.anova(metric) for metric in metrics},
@@ -54,6 +55,7 @@ def _study_report(folder: StudyFolder, study: Study) -> tuple[dict[str, bytes], 
         analysis=analysis,
         figures=figures,
         names={metric: METRICS[metric] for metric in metrics},
+        settings=study.settings | {key: " / ".join(levels) for key, levels in study.factors.items()},
         words=findings,
         spread=tables.mean_and_deviation,
         **facts,

@@ -1,10 +1,12 @@
 """From a design to the settings of every run, under the study's controls. All are checked before any starts."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from ml_collections import ConfigDict
 
 from ocl import preflight
 from ocl.config.recipes import configure
@@ -12,19 +14,21 @@ from ocl.config.schedule import Schedule
 from ocl.config.settings import FINETUNE, SPECS, Settings, flatten
 from ocl.config.validate import resolve, with_fitting_batch
 from ocl.config.values import checked, parse_overrides
-from ocl.data.dataset import Dataset
+from ocl.data.dataset import Dataset, digests
+from ocl.data.examples import spread
 from ocl.data.sources import HOLDOUT, USUAL_HOLDOUT, locate
+from ocl.data.survey import SAMPLE
 from ocl.errors import InputError
 from ocl.model.shape import step_flops
 from ocl.plan import published_size
 from ocl.runs.console import counted, log
 from ocl.runs.folder import RunFolder
-from ocl.study.design import RATE_RULES, Design, Levels, cell_name, label
+from ocl.study.design import CONTROLLED, RATE_RULES, Design, Levels, cell_name, label
 from ocl.study.folder import Cell, Study, StudyFolder
 from ocl.transfer import classifier_settings
 
-# A factor that is one of these moves the budget or the rate on purpose, so the controls hold within each of its levels.
-_CONTROLLED = ("train.epochs", "train.steps", "train.base_learning_rate")
+_SIZES = ("model.width", "model.depth", "model.heads", "model.patch_size")
+_CHOOSING_DATA = ("data.source", "data.split", "data.holdout", "data.labels_per_class", "eval.source", "eval.split")
 
 
 @dataclass(frozen=True)
@@ -72,19 +76,28 @@ class Planner:
                 where = ", ".join(f"{key}={label(value)}" for key, value in levels.items())
                 raise InputError(f"The cell with {where} cannot run: {error}") from error
         factors = {key: list(map(label, values)) for key, values in design.factors.items()}
-        base = {key: label(value) for key, value in self._base.items() if not key.startswith("finetune.")}
-        study = Study(self._recipe.stem, base, factors, seeds, self._hold, design.rate_rule, finetune, cells)
+        base = {key: label(value) for key, value in (self._base | {"eval.at_end": True}).items()}
+        base = {key: value for key, value in base.items() if not key.startswith("finetune.")}
+        if len({cell.data.get("scored_sample") for cell in cells}) > 1 and not {"eval.source", "eval.split"} & {
+            *factors
+        }:
+            raise InputError("The cells would be scored on different images. Set eval.source to one set for all.")
+        data = {cell_name({k: v for k, v in cell.levels.items() if k in _CHOOSING_DATA}): cell.data for cell in cells}
+        data = (saved.data if (saved := folder.read()) else {}) | data
+        study = Study(self._recipe.stem, base, factors, seeds, self._hold, design.rate_rule, finetune, cells, data)
+        for key in sorted(self._changes.keys() & design.factors.keys()):
+            log.warning("%s is a factor, so its override only sets the run that the controls start from.", key)
         return study, sorted(tasks, key=lambda task: task.settings.seed)
 
-    def _resolved(self, levels: Levels) -> Settings:
+    def _configured(self, levels: Levels) -> ConfigDict:
         changes = dict(self._changes)
         if "train.steps" in levels or "train.epochs" in levels:
             changes = {key: value for key, value in changes.items() if key not in ("train.steps", "train.epochs")}
-        return resolve(configure(self._recipe, changes | levels | {"eval.at_end": True}, {}))
+        return configure(self._recipe, changes | {"train.min_steps": None} | levels | {"eval.at_end": True}, {})
 
     def _settings(self, levels: Levels) -> Settings:
         """The reference for both controls is the recipe, and no level: so a new level changes no other cell."""
-        settings = self._resolved(levels)
+        settings = resolve(self._configured(levels))
         if settings.supervised:
             raise InputError("A study pretrains. Add --finetune to score each encoder by fine-tuning too.")
         train, examples = settings.train, self._data(settings).examples
@@ -93,7 +106,8 @@ class Planner:
         settings, own = settings.replace({"train.base_learning_rate": rate}), Schedule.of(settings, examples)
         if self._hold == ("updates" if train.steps else "epochs"):
             return settings
-        reference = self._resolved({key: value for key, value in levels.items() if key in _CONTROLLED})
+        config = self._configured({key: value for key, value in levels.items() if key in CONTROLLED})
+        reference = Settings().replace(flatten(config.to_dict()))  # it is never run, so it need not be valid
         length = Schedule.of(reference, self._data(reference).examples)
         share = {
             "updates": 1,
@@ -133,7 +147,8 @@ class Planner:
             assert probe and probe.whole_bank and dataset.settings.data.channels
             identity = {
                 "images": len(dataset.train),
-                "sample": hashlib.sha256(inputs.fingerprint["sample"].encode()).hexdigest()[:16],
+                "sample": _digest(inputs.fingerprint["sample"].split()),
+                "scored_sample": _digest(digests(spread(probe.whole, SAMPLE))),
                 "scored_on": settings.eval.source or settings.data.source,
                 "split": probe.split,
                 "scored_images": len(probe.whole),
@@ -150,7 +165,11 @@ class Planner:
         if cell.data and locate(source) != locate(known.data.source):
             splits = [f"data.holdout={USUAL_HOLDOUT * (cell.data['split'] == HOLDOUT)}"]
         arguments = [*splits, f"eval.split={label(known.eval.split)}", *overrides, f"seed={known.seed}"]
-        settings = classifier_settings(FINETUNE, str(pretraining.run), source, None, arguments, known)
+        # A fine-tune that has begun keeps the name that its encoder had then: the study may have moved.
+        encoder = record.settings.init if (record := run.record()) else None
+        settings = classifier_settings(FINETUNE, encoder or str(pretraining.run), source, None, arguments, known)
+        if changed := [key for key in _SIZES if settings.flat()[key] != known.flat()[key]]:
+            raise InputError(f"A fine-tune has its encoder's {changed[0]}, which --finetune-setting cannot change.")
         if cell.data:
             if settings.data not in self._teachable:
                 self._teachable[settings.data] = len(Dataset.open(settings, surveyed=True).train)
@@ -159,23 +178,23 @@ class Planner:
         return Task(run, settings, cell, pretraining.run)
 
 
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
+
+
 def check_continues(folder: StudyFolder, study: Study, tasks: Sequence[Task]) -> None:
     """Levels and seeds may come and go. Anything else would make the runs that exist unlike the new ones."""
-    saved, begun = folder.read(), folder.all_runs()
+    saved, begun = folder.read(), [run for run in folder.all_runs() if run.record()]
     if saved is None:
-        return folder.check_unused()
-    if not any(run.record() for run in begun):
-        return None
-    before, now = (_terms(each) for each in (saved, study))
-    changes = [
-        f"{key} was {before[key]} and is now {now[key]}" for key in before if before[key] != now.get(key, before[key])
-    ]
-    earlier = {cell.name: cell.data for cell in saved.cells}
-    for cell in study.cells:
-        # The data may have moved.
-        was, is_now = (data | {"scored_on": ""} for data in (earlier.get(cell.name, cell.data), cell.data))
-        if cell.data and was != is_now and not changes:
-            changes.append("the images to train or to score on have changed")
+        folder.check_unused()
+    if saved is None or not begun:
+        return
+    has_tuned = any(run.path.parent.name == "finetunes" for run in begun)
+    before, now = (_terms(each, has_tuned) for each in (saved, study))
+    changes = [f"{key} was {old} and is now {now[key]}" for key, old in before.items() if now.get(key, old) != old]
+    moved = {"scored_on": ""}  # the data may have
+    if any(study.data[name] and study.data[name] | moved != data | moved for name, data in saved.data.items()):
+        changes = changes or ["the images to train or to score on have changed"]
     if changes:
         raise InputError(
             f"This study began otherwise: {'; '.join(changes)}. Its runs would not be comparable, so restore that, or "
@@ -187,11 +206,10 @@ def check_continues(folder: StudyFolder, study: Study, tasks: Sequence[Task]) ->
         log.warning(
             "This command leaves %s out of the study. Their folders stay.", counted(len(dropped), "earlier run")
         )
-    return None
 
 
-def _terms(study: Study) -> dict[str, Any]:
+def _terms(study: Study, has_tuned: bool) -> dict[str, Any]:
     fixed = {key: value for key, value in study.settings.items() if SPECS[key].kind != "free" and key != "seed"}
     terms = {"the list of factors": ", ".join(sorted(study.factors)), "--hold": study.hold}
-    tuning = {} if study.finetune is None else {"--finetune-setting": study.finetune}
+    tuning = {"--finetune-setting": sorted(study.finetune)} if has_tuned and study.finetune is not None else {}
     return terms | {"--rate-rule": study.rate_rule} | tuning | fixed

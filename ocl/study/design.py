@@ -17,6 +17,8 @@ Levels = dict[str, Any]  # a value for each factor
 
 HOLDS = ("epochs", "updates", "flops")
 RATE_RULES = {"linear": 1.0, "sqrt": 0.5, "fixed": 0.0}  # the power of the batch that the peak rate follows
+# A factor that is one of these moves the budget or the rate on purpose, so the controls hold within each of its levels.
+CONTROLLED = ("train.epochs", "train.steps", "train.base_learning_rate")
 MAX_RUNS = 2000
 _SEEDS = 3
 _OPTIONS = ("factors", "cells", "seeds", "hold", "rate_rule")
@@ -63,6 +65,8 @@ def read_design(recipe: Path, flags: Sequence[str], **options: Any) -> Design:
     if len({cell_name(cell) for cell in cells}) < len(cells):
         raise InputError(f"{recipe} lists a cell twice.")
     factors = {key: list(dict.fromkeys(cell[key] for cell in cells)) for key in cells[0]}
+    if (combinations := math.prod(map(len, factors.values()))) > MAX_RUNS:
+        raise InputError(f"The levels in {recipe} make {combinations:,} combinations, and the limit is {MAX_RUNS:,}.")
     return Design(factors, cells, seeds, given.get("hold"), given.get("rate_rule", "linear"))
 
 

@@ -1,35 +1,38 @@
-"""What each factor did: a linear model with a mean for each cell, and the seeds as blocks.
+"""What each factor did. The unit is the run, the seeds are blocks, and an effect is a weighted sum of cell means."""
 
-The unit is the run. An effect is a weighted sum of cell means, and is reported only if the runs determine it.
-"""
-
+import collections
 import itertools
 import math
-import warnings
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float
-from scipy import linalg, stats
-from statsmodels.regression.linear_model import OLS
+from scipy import stats
 
-Factors = Mapping[str, Sequence[str]]
+from ocl.study.linear_model import ROUNDING, Contrast, Factors, Model, Observation
+
 ERROR_RATE = 0.05
-_ROUNDING = 1e-8
-
-
-class Observation(NamedTuple):
-    levels: Mapping[str, str]
-    seed: int
-    value: float
+# With these, one seed draws other weights or other images at each level.
+_REDRAWING = (
+    "init",
+    "model.width",
+    "model.depth",
+    "model.patch_size",
+    "data.source",
+    "data.split",
+    "data.labels_per_class",
+)
+_PLAINLY = 0.005  # the p-value at which the runs overrule an assumption about their noise
+_TOO_FEW = "too few runs have finished to measure the noise, so there is no interval"
+_NO_WHOLE_SEED = "no seed has finished all of the runs that it compares"
 
 
 @dataclass(frozen=True)
 class Effect:
     metric: str
-    levels: dict[str, tuple[str, str]]  # for each factor in it, a later level and the first
+    levels: Contrast
     estimate: float | None = None
     low: float | None = None
     high: float | None = None
@@ -46,107 +49,104 @@ class Effect:
 
     @property
     def is_clear(self) -> bool:
-        return self.low is not None and self.high is not None and (self.low > _ROUNDING or self.high < -_ROUNDING)
+        return self.low is not None and self.high is not None and (self.low > ROUNDING or self.high < -ROUNDING)
+
+
+class Strata:
+    """The models of one metric.
+
+    Where a seed's luck differs between a factor's levels, the runs of one seed and one level share theirs, and count
+    as one in measuring that factor: the design is a split plot. The other factors are measured within those runs.
+    """
+
+    def __init__(self, factors: Factors, observations: Sequence[Observation]) -> None:
+        self.plain = self._between = self._within = Model(factors, observations)
+        self._whole = [key for key in factors if len(factors) > 1 and (key in _REDRAWING or self._has_own_luck(key))]
+        if 0 < len(self._whole) < len(factors):
+            self._between = Model({key: factors[key] for key in self._whole}, self._plots())
+            self._within = Model(factors, observations, self._whole)
+
+    def model(self, contrast: Contrast) -> Model:
+        return self._between if set(contrast) <= set(self._whole) else self._within
+
+    def effect(self, metric: str, contrast: Contrast, tail: float) -> Effect:
+        model = self.model(contrast)
+        weights = model.weights(contrast)
+        if weights is None:
+            whole_is_known = self.plain.weights(contrast) is not None
+            return Effect(
+                metric, contrast, obstacle=_NO_WHOLE_SEED if whole_is_known else self.plain.obstacle(contrast)
+            )
+        estimate = float(weights @ model.fit.params)
+        if not model.freedom:
+            has_seeds = len({run.seed for run in self.plain.observations}) > 1
+            return Effect(metric, contrast, estimate, obstacle=_TOO_FEW if has_seeds else "one seed gives no interval")
+        reach = float(stats.t.isf(tail, model.freedom)) * model.standard_error(weights)
+        return Effect(metric, contrast, estimate, estimate - reach, estimate + reach)
+
+    def anova(self) -> list[dict[str, Any]]:
+        """Type III sums of squares, with unadjusted p. It is empty unless every effect has an interval."""
+        rows: list[tuple[Any, ...]] = []
+        for model in dict.fromkeys([self._between, self._within]):
+            terms = collections.defaultdict(list)
+            for contrast in _contrasts(self.plain.factors):
+                if self.model(contrast) is model:
+                    terms[" x ".join(contrast)].append(model.weights(contrast))
+            if not model.freedom or model.squares < ROUNDING or any(w is None for term in terms.values() for w in term):
+                return []
+            runs_each, residual = 1, "residual"
+            if model is self._between:
+                blocks = np.eye(len(model.fit.params))[len(model.cells) :]
+                terms["seed"], runs_each = list(blocks[1:] - blocks[0]), len(self.plain.cells) // len(model.cells)
+                residual += "" if model is self.plain else f" (seed x {' x '.join(self._whole)})"
+            for term, weights in terms.items():
+                test = model.fit.f_test(np.array(weights))
+                squares = float(test.fvalue) * len(weights) * model.fit.scale * runs_each
+                rows.append((term, len(weights), squares, float(test.fvalue), float(test.pvalue)))
+            rows.append((residual, model.freedom, model.squares * runs_each, None, None))
+        return [dict(zip(("term", "df", "sum_sq", "F", "p"), row, strict=True)) for row in rows]
+
+    def noise_is_unequal(self) -> bool:
+        """Bartlett's test of the cells' own spreads."""
+        groups = collections.defaultdict(list)
+        for cell, run in zip(self.plain.rows, self.plain.observations, strict=True):
+            groups[cell].append(run.value)
+        spreads = [values for values in groups.values() if np.ptp(values) > ROUNDING]
+        return len(spreads) > 1 and stats.bartlett(*spreads).pvalue < ERROR_RATE
+
+    def _has_own_luck(self, key: str) -> bool:
+        plain = self.plain
+        if not plain.freedom or plain.squares < ROUNDING:
+            return False
+        finer = Model(plain.factors, plain.observations, [key])
+        if not (finer.freedom and (spent := plain.freedom - finer.freedom)):
+            return False
+        ratio = (plain.squares - finer.squares) / spent / max(finer.squares / finer.freedom, ROUNDING**2)
+        return stats.f.sf(ratio, spent, finer.freedom) < _PLAINLY
+
+    def _plots(self) -> list[Observation]:
+        """The mean of each seed's runs at each level, where all of them have finished."""
+        plots = collections.defaultdict(list)
+        for run in self.plain.observations:
+            plots[run.seed, tuple(run.levels[key] for key in self._whole)].append(run.value)
+        size = math.prod(len(levels) for key, levels in self.plain.factors.items() if key not in self._whole)
+        return [
+            Observation(dict(zip(self._whole, levels, strict=True)), seed, statistics.fmean(values))
+            for (seed, levels), values in plots.items()
+            if len(values) == size
+        ]
 
 
 def estimate_effects(factors: Factors, scores: Mapping[str, Sequence[Observation]]) -> list[Effect]:
     """Main effects, then interactions. Bonferroni's rule makes the intervals hold all at once, over all metrics."""
-    contrasts, effects = list(_contrasts(factors)), []
-    for metric, observations in scores.items():
-        model = _Model(factors, observations)
-        tail = ERROR_RATE / 2 / max(len(contrasts) * len(scores), 1)
-        quantile = stats.t.isf(tail, model.freedom) if model.freedom else None
-        for levels in contrasts:
-            weights = model.weights(levels)
-            if weights is None:
-                effects.append(Effect(metric, levels, obstacle=model.obstacle(levels)))
-                continue
-            estimate = float(weights @ model.fit.params)
-            if quantile is None:
-                effects.append(Effect(metric, levels, estimate, obstacle=_why_no_interval(observations)))
-                continue
-            reach = float(quantile * np.sqrt(max(weights @ model.covariance @ weights, 0)))
-            effects.append(Effect(metric, levels, estimate, estimate - reach, estimate + reach))
-    return effects
+    contrasts = list(_contrasts(factors))
+    tail = ERROR_RATE / 2 / max(len(contrasts) * len(scores), 1)
+    fitted = {metric: Strata(factors, observations) for metric, observations in scores.items()}
+    return [strata.effect(metric, contrast, tail) for metric, strata in fitted.items() for contrast in contrasts]
 
 
-def anova(factors: Factors, observations: Sequence[Observation]) -> list[dict[str, Any]]:
-    """Type III sums of squares, with unadjusted p. It is empty unless every effect has an interval."""
-    model = _Model(factors, observations)
-    terms: dict[str, list[Any]] = {}
-    for levels in _contrasts(factors):
-        terms.setdefault(" x ".join(levels), []).append(model.weights(levels))
-    if not model.freedom or model.fit.scale < _ROUNDING**2 or any(w is None for term in terms.values() for w in term):
-        return []
-    blocks = np.eye(len(model.fit.params))[len(model.cells) :]
-    rows = []
-    for term, weights in (terms | {"seed": list(blocks[1:] - blocks[0])}).items():
-        test = model.fit.f_test(np.array(weights))
-        squares = float(test.fvalue) * len(weights) * model.fit.scale
-        rows.append(
-            {"term": term, "df": len(weights), "sum_sq": squares, "F": float(test.fvalue), "p": float(test.pvalue)}
-        )
-    return [*rows, {"term": "residual", "df": model.freedom, "sum_sq": float(model.fit.ssr), "F": None, "p": None}]
-
-
-def _contrasts(factors: Factors) -> Iterator[dict[str, tuple[str, str]]]:
+def _contrasts(factors: Factors) -> Iterator[Contrast]:
     for size in range(1, len(factors) + 1):
         for keys in itertools.combinations(factors, size):
             for later in itertools.product(*(factors[key][1:] for key in keys)):
                 yield {key: (level, factors[key][0]) for key, level in zip(keys, later, strict=True)}
-
-
-def _why_no_interval(observations: Sequence[Observation]) -> str:
-    if len({observation.seed for observation in observations}) == 1:
-        return "one seed gives no interval"
-    return "too few runs have finished to measure the noise, so there is no interval"
-
-
-class _Model:
-    def __init__(self, factors: Factors, observations: Sequence[Observation]) -> None:
-        self._factors, self._observations = factors, observations
-        rows = [tuple(observation.levels[key] for key in factors) for observation in observations]
-        self.cells, self.freedom = list(dict.fromkeys(rows)), 0
-        if not observations:
-            return
-        self._matrix = np.hstack([_indicators(rows), _indicators([observation.seed for observation in observations])])
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # both sets of columns sum to one
-            self.fit = OLS(np.array([observation.value for observation in observations]), self._matrix).fit()
-        self._undetermined = linalg.null_space(self._matrix)
-        self.freedom = round(self.fit.df_resid)
-        self.covariance = self.fit.cov_params() if self.freedom else None
-
-    def weights(self, levels: Mapping[str, tuple[str, str]]) -> Float[np.ndarray, " parameters"] | None:
-        """The contrast, averaged over the levels of the other factors. None if the runs do not determine it."""
-        others = math.prod(len(values) for key, values in self._factors.items() if key not in levels)
-        signs = [self._sign(cell, levels) for cell in self.cells]
-        if np.count_nonzero(signs) < 2 ** len(levels) * others:
-            return None
-        weights = np.pad(np.array(signs) / others, (0, self._matrix.shape[1] - len(signs)))
-        return weights if np.abs(weights @ self._undetermined).max() < _ROUNDING else None
-
-    def obstacle(self, levels: Mapping[str, tuple[str, str]]) -> str:
-        if not self._observations:
-            return "no run has finished"
-        for key in levels:
-            if partners := [other for other in self._factors if other != key and self._move_together(key, other)]:
-                names = [name for name in self._factors if name == key or name in partners]
-                return f"{' and '.join(names)} only ever changed together, so their effects are inseparable"
-        choices, present = [levels.get(key, values) for key, values in self._factors.items()], set(self.cells)
-        if missing := next((cell for cell in itertools.product(*choices) if cell not in present), None):
-            where = ", ".join(f"{key}={level}" for key, level in zip(self._factors, missing, strict=True))
-            return f"no run with {where} has finished, which leaves the effect confounded with an interaction"
-        return "the cells that it compares share no seed, so it is confounded with the seeds"
-
-    def _sign(self, cell: tuple[str, ...], levels: Mapping[str, tuple[str, str]]) -> int:
-        own = dict(zip(self._factors, cell, strict=True))
-        return math.prod((own[key] == later) - (own[key] == first) for key, (later, first) in levels.items())
-
-    def _move_together(self, key: str, other: str) -> bool:
-        pairs = {(observation.levels[key], observation.levels[other]) for observation in self._observations}
-        return 1 < len(pairs) == len({one for one, _ in pairs}) == len({two for _, two in pairs})
-
-
-def _indicators(values: Sequence[Any]) -> Float[np.ndarray, "runs distinct"]:
-    numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
-    return np.eye(len(numbers))[[numbers[value] for value in values]]

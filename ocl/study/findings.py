@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ocl.runs.console import counted
-from ocl.study.effects import Effect, Observation, anova, estimate_effects
+from ocl.study.design import CONTROLLED
+from ocl.study.effects import Effect, Strata, estimate_effects
 from ocl.study.folder import Cell, Study
-from ocl.study.results import METRICS, Result, metrics_of, summarise_cells
+from ocl.study.linear_model import Model, Observation
+from ocl.study.results import Result, metrics_of, summarise_cells
 
 # What can move with a factor: its name, and how it is written.
 QUANTITIES = {
@@ -37,7 +39,23 @@ class Analysis:
         return cls(study, results, summarise_cells(study, results), estimate_effects(study.varied, scores))
 
     def anova(self, metric: str) -> list[dict[str, Any]]:
-        return anova(self.study.varied, _observations(self.results, metric))
+        return self._strata(metric).anova()
+
+    def means(self, metric: str) -> dict[str, float]:
+        """By the cell's name, and adjusted for the seeds that it lacks."""
+        means = Model(self.study.factors, _observations(self.results, metric)).cell_means()
+        return {cell.name: means[row] for cell in self.study.cells if (row := tuple(cell.levels.values())) in means}
+
+    def front(self, metric: str) -> list[Cell]:
+        """The cells that score better than every cheaper one, from the cheapest."""
+        means, front = self.means(metric), []
+        scored = [pair for pair in zip(self.study.cells, self.cells, strict=True) if pair[0].name in means]
+        best = -1.0
+        for cell, _ in sorted(scored, key=lambda pair: (pair[1]["step_device_hours"]["mean"], -means[pair[0].name])):
+            if means[cell.name] > best:
+                best = means[cell.name]
+                front.append(cell)
+        return front
 
     def findings(self, metric: str) -> list[str]:
         """Every main effect, the interactions that are clear, and the reason for whatever is not known."""
@@ -55,12 +73,33 @@ class Analysis:
         for why, names in unknown.items():
             some = "some effects" if known else "the effect"
             sentences.append(f"No estimate for {some} of {' or '.join(dict.fromkeys(names))}: {why}.")
+        if any(effect.low is not None for effect in effects) and self._strata(metric).noise_is_unequal():
+            spreads = [cell[metric]["std"] for cell in self.cells if cell[metric]["std"] is not None]
+            sentences.append(
+                f"These intervals are rough: they take all cells to be equally noisy, and their deviations run from "
+                f"{min(spreads):.1f} to {max(spreads):.1f}."
+            )
         return sentences or ["No factor has two levels yet, so there is nothing to compare."]
 
-    def shortfall(self) -> str | None:
-        states = collections.Counter(result.status for result in self.results if result.status != "done")
-        counts = ", ".join(f"{count} {state}" for state, count in states.items())
-        return f"Of {counted(len(self.results), 'run')}, these have no score: {counts}." if states else None
+    def cautions(self) -> list[str]:
+        """What a reader must know before the findings."""
+        runs, sentences = self.results, []
+        for what, states in (
+            ("run", [run.status for run in runs]),
+            ("fine-tune", [run.finetune_status for run in runs]),
+        ):
+            if lacking := collections.Counter(state for state in states if state not in ("done", None)):
+                counts = ", ".join(f"{count} {state}" for state, count in lacking.items())
+                sentences.append(f"Of {counted(len(runs), what)}, these have no score and are left out: {counts}.")
+        if (
+            len(dtypes := sorted({run.dtype for run in runs if run.dtype})) > 1
+            and "model.dtype" not in self.study.factors
+        ):
+            sentences.append(f"The runs are not alike: some computed in {' and some in '.join(dtypes)}.")
+        return sentences
+
+    def _strata(self, metric: str) -> Strata:
+        return Strata(self.study.varied, _observations(self.results, metric))
 
     def _sentence(self, effect: Effect) -> str:
         (first, *others), short = effect.levels.items(), self.study.short
@@ -85,28 +124,34 @@ def quantity(cell: Cell, name: str) -> str:
 def controls(study: Study) -> str:
     budgets, (words, form) = [getattr(cell, study.hold) for cell in study.cells], QUANTITIES[study.hold]
     budget = " to ".join(dict.fromkeys(form.format(value) for value in (min(budgets), max(budgets))))
-    return f"Held equal: {words} ({budget} a run). Learning rate: {_RULES[study.rate_rule]}."
+    apart = [study.short(key) for key in study.varied if key in CONTROLLED[:-1]]
+    within = f" within each level of {apart[0]}" if apart else ""
+    return f"Held equal{within}: {words} ({budget} a run). Learning rate: {_RULES[study.rate_rule]}."
 
 
 def what_else_moved(study: Study) -> list[str]:
-    """For each factor, the quantities that it drags along, where the other factors are at their first levels."""
+    """For each factor, the quantities that it drags along, at the first levels of the others where they do."""
     sentences = []
-    for key in study.varied:
+    for key, levels in study.varied.items():
         groups = collections.defaultdict(list)
         for cell in study.cells:
-            groups[tuple(level for other, level in cell.levels.items() if other != key)].append(cell)
-        cells = max(groups.values(), key=len)
-        cells = cells if len(cells) > 1 else study.cells
-        moved = [
-            f"{words} ({' / '.join(quantity(cell, name) for cell in cells)})"
-            for name, (words, _) in QUANTITIES.items()
-            if max(values := [getattr(cell, name) for cell in cells]) > _MOVED * min(values)
-        ]
-        subject = f"With {study.short(key)} {' / '.join(cell.levels[key] for cell in cells)}"
+            groups[", ".join(f"{study.short(o)} {cell.levels[o]}" for o in study.varied if o != key)].append(cell)
+        compared = {where: cells for where, cells in groups.items() if len(cells) == len(levels)} or {"": study.cells}
+        moved = []
+        for name, (words, _) in QUANTITIES.items():
+            places = [where for where, cells in compared.items() if _moves([getattr(cell, name) for cell in cells])]
+            for where in places[:1]:
+                values = " / ".join(quantity(cell, name) for cell in compared[where])
+                moved.append(f"{words} ({values}{f' at {where}' * (where != next(iter(compared)))})")
+        subject = f"With {study.short(key)} {' / '.join(cell.levels[key] for cell in next(iter(compared.values())))}"
         sentences.append(
             f"{subject}, these moved too: {', '.join(moved)}." if moved else f"{subject}, nothing else moved."
         )
     return sentences
+
+
+def _moves(values: Sequence[float]) -> bool:
+    return max(values) > _MOVED * min(values)
 
 
 def confounding(study: Study) -> list[str]:
@@ -124,7 +169,10 @@ def protocol(study: Study) -> str:
         for cell in study.cells
         if (data := cell.data)
     )
-    tuning = f" {METRICS['finetune_top1'].capitalize()} trains the whole encoder." * (study.finetune is not None)
+    tuning = ""
+    if study.finetune is not None:
+        changes = f", and {', '.join(study.finetune)}" * bool(study.finetune)
+        tuning = f" Fine-tuning trains the whole encoder, with the default recipe for its width{changes}."
     return (
         f"Top-1 accuracy in percent on {'; or '.join(places)}. kNN has 20 neighbours, and the linear probe is logistic "
         f"regression with a cross-validated penalty, both on frozen CLS features.{tuning}"

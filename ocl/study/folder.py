@@ -39,6 +39,7 @@ class Study:
     rate_rule: str
     finetune: list[str] | None  # the settings of the fine-tunes, if there are any
     cells: list[Cell]
+    data: dict[str, dict[str, Any]]  # each cell's, by the levels that choose it, and with those of dropped cells
 
     @property
     def varied(self) -> dict[str, list[str]]:

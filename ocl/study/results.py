@@ -28,6 +28,7 @@ class Result:
     error: str | None
     scores: dict[str, float]
     loss: float | None
+    dtype: str | None
     cost: dict[str, Any]  # of the pretraining, with its probes
     finetune_status: str | None = None
     finetune_device_hours: float | None = None
@@ -56,7 +57,8 @@ def _result(folder: StudyFolder, study: Study, cell: Cell, seed: int) -> Result:
         "step_device_hours": sum(item.kept_seconds * item.attempt.devices for item in work) / 3600,
         "compile_device_hours": sum(item.attempt.seconds["compiling"] * item.attempt.devices for item in work) / 3600,
     }
-    return Result(cell, seed, run, state, error, scores, last.get("loss"), spent, *tuning)
+    dtype = record.settings.model.dtype if scores and (record := run.record()) else None
+    return Result(cell, seed, run, state, error, scores, last.get("loss"), dtype, spent, *tuning)
 
 
 def _ending(run: RunFolder) -> tuple[str, str | None, dict[str, Any]]:

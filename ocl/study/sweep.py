@@ -47,6 +47,11 @@ class Sweep:
         """Returns why it stopped early, if it did. Jobs that an earlier sweep left running are waited for."""
         with lock.acquire(RunFolder(self._folder.path), self._folder.lock), StopRequest() as stop:
             self._folder.stop_request.unlink(missing_ok=True)
+            own = {task.run.path for task in self._tasks}
+            if strays := [run for run in self._folder.all_runs() if run.path not in own and _is_busy(run)]:
+                raise InputError(
+                    f"{strays[0]} is still running, and this command leaves it out. `ocl cancel` stops it."
+                )
             self._folder.write(self._study)
             for task in self._tasks:
                 if _is_busy(task.run):

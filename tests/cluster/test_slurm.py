@@ -87,23 +87,13 @@ def test_a_job_runs_to_its_end(cluster, finished, workdir):
     assert cluster.status(workdir)["state"] == "done"
 
 
-def test_a_study_runs_as_jobs_with_a_cap_on_how_many_at_once(cluster, start, workdir):
-    factors = ["--factor", "objective.mask_ratio=0,0.5", "--factor", "data.flip=false,true", "--seeds", "2"]
-    placement = ["--on", "slurm", "--partition", "cpu", "--max-parallel", "2", "--json"]
-    sweep = start(
-        "sweep", "digits", "--workdir", workdir, *TINY, "train.steps=3", *factors, *placement, env=cluster.variables
-    )
-    queued = []
-    until(
-        lambda: (
-            queued.append(len(cluster.run("squeue", "-h", "-t", "PD,R").splitlines()))
-            or sweep.process.poll() is not None
-        ),
-        300,
-        0.3,
-    )
-    sweep.ends_with(0)
-    assert max(queued) == 2
+def test_a_study_runs_as_jobs_with_a_cap_on_how_many_at_once(cluster, workdir):
+    factors = ["--factor", "objective.kappa=1,8", "--factor", "data.flip=false,true", "--seeds", "2"]
+    placement = ["--on", "slurm", "--partition", "cpu", "--max-parallel", "2"]
+    ocl("sweep", "digits", "--workdir", workdir, *TINY, "train.steps=3", *factors, *placement, env=cluster.variables)
+    jobs = list(workdir.glob("runs/*/job"))
+    lives = [[(job / name).stat().st_mtime for name in ("job.json", "progress.json")] for job in jobs]
+    assert max(sum(began <= moment < ended for began, ended in lives) for moment, _ in lives) == 2
     assert cluster.status(workdir)["counts"] == {"done": 8}
     assert len({cluster.job(run) for run in workdir.glob("runs/*")}) == 8
 

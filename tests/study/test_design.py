@@ -63,6 +63,18 @@ def test_levels_may_be_typed_in_any_usual_way(planned, typed):
     assert planned("--factor", f"objective.kappa{typed}")["name"] == ["kappa-0.015625", "kappa-64"]
 
 
+def test_the_plan_says_what_else_moves_at_any_level(workdir):
+    factors = ["--factor", "train.batch_size=96,192", "--factor", "objective.contrast_size=96,none"]
+    shown = ocl("sweep", "digits", "--workdir", workdir, *factors, "train.min_steps=5000", "--dry-run").stdout
+    assert "Held equal: epochs (100 a run)" in shown
+    assert "With contrast_size 96 / none, these moved too: negatives (95 / 191 at batch_size 192)." in shown
+
+
+def test_the_recipe_need_not_be_a_valid_cell(planned):
+    cells = planned("--factor", "train.batch_size=96,192", "objective.contrast_size=48", "--hold", "updates")
+    assert cells["updates"] == [1000, 1000]
+
+
 def test_the_shipped_studies_can_be_planned_without_their_data(planned):
     sizes = {name: len(planned(recipe=name)["name"]) for name in ("batch_mask_cifar10", "kappa_temperature")}
     assert sizes == {"batch_mask_cifar10": 9, "kappa_temperature": 12}
@@ -97,6 +109,8 @@ def test_the_papers_design_is_called_inseparable_before_it_runs(tmp_path, workdi
         (["--factor", "objective.mask_ratio=0.5,0.95"], "mask_ratio=0.95 cannot run: .* leaves a view empty"),
         (["--factor", "train.batch_size=64,2048"], "batch_size=2048 cannot run: .* larger than the data"),
         (["--factor", "data.source=digits,nowhere"], "nowhere does not exist"),
+        (["--factor", "data.source=digits,photos", "train.batch_size=8"], "scored on different images"),
+        ([*MASK, "--finetune-setting", "model.width=32"], "its encoder's model.width"),
         (["--factor", "seed=1,2"], "--seeds"),
         ([*MASK, *MASK], "Two --factor flags"),
         ([*MASK, "--seeds", "1001"], "limit is 2,000"),

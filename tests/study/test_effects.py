@@ -7,7 +7,8 @@ from scipy.stats import ttest_rel
 from statsmodels.formula.api import ols
 from statsmodels.stats.anova import anova_lm
 
-from ocl.study.effects import Observation, anova, estimate_effects
+from ocl.study.effects import Strata, estimate_effects
+from ocl.study.linear_model import Model, Observation
 
 FACTORS = {"batch": ["256", "1024", "4096"], "mask": ["0.2", "0.4", "0.8"]}
 CELLS = list(itertools.product(range(3), range(3)))
@@ -68,7 +69,7 @@ def test_the_anova_is_type_three(lost):
     runs = simulated(PLANTED, np.random.default_rng(1), lost=lost)
     frame = pd.DataFrame([run.levels | {"seed": run.seed, "y": run.value} for run in runs])
     expected = anova_lm(ols("y ~ C(batch, Sum) * C(mask, Sum) + C(seed, Sum)", frame).fit(), typ=3)
-    for row in anova(FACTORS, runs):
+    for row in Strata(FACTORS, runs).anova():
         name = ":".join(f"C({part}, Sum)" for part in row["term"].split(" x ")).replace("C(residual, Sum)", "Residual")
         ours = [row["sum_sq"], row["df"], row["F"] or np.nan, row["p"] or np.nan]
         np.testing.assert_allclose(ours, expected.loc[name], rtol=1e-6)
@@ -86,7 +87,7 @@ def test_the_papers_three_rows_are_inseparable(seeds):
     effects = estimate_effects(factors, {"linear": runs})
     assert len(effects) == 8
     assert all(effect.estimate is None and "inseparable" in effect.obstacle for effect in effects)
-    assert anova(factors, runs) == []
+    assert Strata(factors, runs).anova() == []
 
 
 def test_one_seed_gives_estimates_and_no_interval():
@@ -102,7 +103,7 @@ def test_a_lost_cell_takes_only_the_effects_that_need_it():
     effects = estimate_effects(FACTORS, {"knn": runs, "linear": []})
     unknown = [effect for effect in effects[:8] if effect.estimate is None]
     assert [effect.contrast for effect in unknown] == ["4096 - 256", "0.8 - 0.2", "(4096 - 256) x (0.8 - 0.2)"]
-    assert all("no run with batch=4096, mask=0.8 has finished" in effect.obstacle for effect in unknown)
+    assert all("no finished run with batch=4096, mask=0.8" in effect.obstacle for effect in unknown)
     assert {effect.obstacle for effect in effects[8:]} == {"no run has finished"}
 
 
@@ -115,4 +116,31 @@ def test_cells_that_share_no_seed_are_not_compared():
 def test_equal_scores_are_no_finding():
     runs = [run._replace(value=100 / 3) for run in simulated(PLANTED, np.random.default_rng(0))]
     assert not any(effect.is_clear for effect in estimate_effects(FACTORS, {"knn": runs}))
-    assert anova(FACTORS, runs) == []
+    assert Strata(FACTORS, runs).anova() == []
+
+
+@pytest.mark.parametrize(("key", "luck"), [("model.width", 1), ("train.batch_size", 100)])
+def test_luck_that_runs_share_within_a_level_is_not_taken_for_its_effect(key, luck):
+    factors, rng, reports = {key: list("ab"), "mask": list("xyz")}, np.random.default_rng(0), []
+    for _ in range(300):
+        scores = luck * rng.normal(size=(2, 1, 3)) + rng.normal(size=(2, 3, 3))
+        runs = [Observation({key: "ab"[a], "mask": "xyz"[b]}, seed, y) for (a, b, seed), y in np.ndenumerate(scores)]
+        effects = estimate_effects(factors, {"knn": runs})
+        reports.append(any(effect.is_clear for effect in effects))
+    assert np.mean(reports) <= 0.07
+    expected = ttest_rel(scores[1].mean(axis=0), scores[0].mean(axis=0))
+    assert (effects[0].low, effects[0].high) == pytest.approx(expected.confidence_interval(1 - 0.05 / 5))
+    table = Strata(factors, runs).anova()
+    assert table[0]["p"] == pytest.approx(expected.pvalue)
+    assert sum(row["sum_sq"] for row in table) == pytest.approx(scores.var() * scores.size)
+
+
+def test_a_cell_with_only_a_lucky_seed_is_not_flattered():
+    runs = [Observation({"mask": level}, seed, y) for level, seed, y in [("a", 0, 70), ("a", 1, 50), ("b", 0, 68)]]
+    assert Model({"mask": ["a", "b"]}, runs).cell_means() == pytest.approx({("a",): 60, ("b",): 58})
+
+
+def test_unequal_noise_is_noticed():
+    runs = simulated(PLANTED, np.random.default_rng(0))
+    assert not Strata(FACTORS, runs).noise_is_unequal()
+    assert Strata(FACTORS, [runs[0]._replace(value=0), *runs[1:]]).noise_is_unequal()

@@ -7,7 +7,7 @@ import pytest
 
 from ocl.errors import InputError
 from tests.support.browser import open_offline
-from tests.support.commands import TINY, attempts, checkpoints, here, ocl, ocl_json, reach, refusal, snapshot, until
+from tests.support.commands import TINY, attempts, checkpoints, here, ocl, ocl_json, reach, snapshot, until
 from tests.support.commands import Background as Process
 
 pytestmark = pytest.mark.slow
@@ -86,7 +86,7 @@ def test_a_study_that_has_begun_keeps_its_terms(story, photos, monkeypatch, chan
     monkeypatch.chdir(photos.parent)
     before = snapshot(story[0])
     with pytest.raises(InputError, match=message):
-        here(*sweep(story[0], "--seeds", "2", *change))
+        here(*sweep(story[0])[:-1], "objective.mask_ratio=0.25,0.4", *change)  # only new cells
     assert snapshot(story[0]) == before
 
 
@@ -154,9 +154,11 @@ def test_a_failed_cell_is_marked_and_the_rest_are_fine_tuned(workdir):
     assert (bad["state"], good["state"], good["finetune_state"]) == ("diverged", "done", "done")
     assert "not finite" in bad["last_error"]
     assert 0 < good["finetune_top1"] < 100
-    assert here(*command, "--dry-run")["runs_to_do"] == 0
-    findings = here("report", workdir)["findings"]
-    assert "no run with train.base_learning_rate=1e+30 has finished" in findings["finetune_top1"][0]
+    workdir = workdir.rename(workdir.with_name("moved"))
+    assert here(*command, "--workdir", workdir, "--dry-run")["runs_to_do"] == 0
+    findings, cautions = map(here("report", workdir).get, ("findings", "cautions"))
+    assert [sentence.rpartition(": ")[2] for sentence in cautions] == ["1 diverged.", "1 pending."]
+    assert "no finished run with train.base_learning_rate=1e+30" in findings["finetune_top1"][0]
     assert [run["status"] for run in table(workdir / "results.csv")] == ["diverged", "done"]
     assert table(workdir / "effects.csv") == []
 
@@ -165,7 +167,7 @@ def test_a_study_is_stopped_by_a_signal_or_by_cancel_and_saves(start, workdir):
     command, run = sweep(workdir, "train.steps=1000000", "monitor.every_steps=0"), workdir / "runs/mask_ratio-0_seed-0"
     running = start(*command)
     reach(run, 5)
-    assert "in use" in refusal(*command)
+    assert "in use" in ocl(*command, status=2).stderr
     assert here("status", workdir)["counts"] == {"running": 1, "pending": 5}
     running.signal(signal.SIGINT)
     assert "The same command continues the study" in running.ends_with(75)
