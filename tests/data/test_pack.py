@@ -284,7 +284,7 @@ def test_the_command_for_an_unprepared_set_prepares_it(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "it's here"))
     with pytest.raises(InputError, match="not prepared") as refused:
         locate("tfds:swatches:2.0.0")
-    python, flag, program = shlex.split(str(refused.value).partition("and run: ")[2])
+    python, flag, program = shlex.split(str(refused.value).partition("Apache Beam: ")[2])
     assert (python, flag) == (sys.executable, "-c")
     exec(program, {})
     with pytest.raises(InputError, match=r"Name one: tfds:swatches/small:2\.0\.0\.$"):
