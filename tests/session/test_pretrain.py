@@ -299,16 +299,15 @@ def test_a_terminal_gets_a_bar_with_the_time_left(workdir):
     screen, terminal = pty.openpty()
     command = [*OCL, "pretrain", "digits", "--workdir", workdir, *ENDLESS]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    with subprocess.Popen(command, stderr=terminal, env=environment) as run:
-        os.close(terminal)
-        shown = b""
-        try:
-            while not re.search(r"━.*/1000000.*loss \d.* left", shown.decode(errors="ignore")):
-                shown = shown[-2000:] + os.read(screen, 2000)
-        finally:
-            os.close(screen)
-            run.send_signal(signal.SIGHUP)  # as when a terminal is closed
-        run.wait(60)
+    run = subprocess.Popen(command, stderr=terminal, env=environment)
+    os.close(terminal)
+    shown, deadline = b"", time.monotonic() + 120
+    with open(screen, "rb", buffering=0) as reader:
+        while not re.search(r"━.*/1000000.*loss \d.* left", shown.decode(errors="ignore")):
+            assert time.monotonic() < deadline, shown
+            shown = shown[-2000:] + reader.read(2000)
+    run.send_signal(signal.SIGHUP)  # as when a terminal is closed
+    run.wait(60)
     assert attempts(workdir)[0]["outcome"] == "preempted"
     assert checkpoints(workdir) == [last_step(workdir)]
 
