@@ -302,7 +302,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(workdir):
     run = subprocess.Popen(command, stderr=terminal, env=environment)
     os.close(terminal)
     shown, deadline = b"", time.monotonic() + 120
-    with open(screen, "rb", buffering=0) as reader:
+    with os.fdopen(screen, "rb", buffering=0) as reader:
         while not re.search(r"━.*/1000000.*loss \d.* left", shown.decode(errors="ignore")):
             assert time.monotonic() < deadline, shown
             shown = shown[-2000:] + reader.read(2000)
