@@ -78,9 +78,13 @@ class Records:
         self._starts = np.cumsum([0, *lengths])
         self._image_key, self._label_key = keys
         self._readers: dict[Path, Any] = {}
+        self._message = example_type()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_readers": {}}
+        return vars(self) | {"_readers": {}, "_message": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _message=example_type())
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -94,7 +98,7 @@ class Records:
                 data = self._reader(shard).read([record])[0]
             else:
                 data = tfrecord.read_record(shard, int(self._offsets[position]))
-            features = example_type().FromString(data).features.feature
+            features = self._message.FromString(data).features.feature
             label = features[self._label_key].int64_list.value[0] if self._label_key else UNLABELLED
             return Example(features[self._image_key].bytes_list.value[0], label)
         except (DecodeError, IndexError) as error:
@@ -166,6 +170,7 @@ class PackedRecords(Records):
 
 @functools.cache
 def example_type() -> Any:
+    """Call it before any thread reads: while TFDS loads, it replaces the `import` statement of every thread."""
     from tensorflow_datasets.proto import tf_example_pb2
 
     return tf_example_pb2.Example

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ocl.data import packed
+from ocl.data.tfds import example_type
 from ocl.errors import InputError, OclError, StoppedError
 from ocl.packing.draft import VERSION, Draft, Note
 from ocl.packing.inputs import open_stream
@@ -116,6 +117,7 @@ def _check_already_done(draft: Draft, identity: Mapping[str, Any]) -> None:
 
 
 def _write_shards(draft: Draft, stream: Stream, stamps: Sequence[str], options: Options) -> None:
+    example_type()  # before the threads that need it
     last = draft.notes[-1] if draft.notes else None
     first, taken = (0, 0) if last is None else (last.part + 1, 0) if last.ends_part else (last.part, last.taken)
     left = {number: iter(part) for number, part in enumerate(stream.parts) if number >= first}

@@ -5,6 +5,8 @@ import queue
 import threading
 from collections.abc import Callable, Generator
 
+import grain  # noqa: F401  (not left to the thread: while Grain loads, it replaces every thread's `import` statement)
+
 from ocl.data.loader import Rows
 from ocl.data.reading import Damage
 from ocl.objectives.base import Batch

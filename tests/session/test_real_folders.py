@@ -168,3 +168,33 @@ def test_thirteen_bands_go_from_pretraining_to_timm(tmp_path, capsys):
     assert "Are the units the same?" in capsys.readouterr().err
     with pytest.raises(InputError, match="it has 8-bit grey pixels, and the encoder takes 13 bands"):
         here("eval", tmp_path / "run-timm", "--data", "digits")
+
+
+NOTE_SWAPS = """
+import builtins, os, threading, types
+
+class Watched(types.ModuleType):
+    def __setattr__(self, name, value):
+        if name == "__import__":
+            with open(os.environ["SWAPS"], "a") as file:
+                print(*(thread.name for thread in threading.enumerate()), sep=",", file=file)
+        super().__setattr__(name, value)
+
+builtins.__class__ = Watched
+"""
+
+
+def test_no_thread_reads_data_while_a_library_replaces_the_import_statement(photos, tmp_path, workdir):
+    """TFDS and Grain do that, for every thread, while they load. Pillow then fails in the midst of a picture."""
+    (tmp_path / "sitecustomize.py").write_text(NOTE_SWAPS)
+    packed, swaps = tmp_path / "packed", tmp_path / "swaps"
+    for command in (
+        ["data", "pack", photos, "--out", packed],
+        ["data", "check", packed],
+        pretrain(workdir, packed, "train.steps=2", "data.workers=1"),
+    ):
+        swaps.write_text("")
+        ocl(*command, env={"PYTHONPATH": str(tmp_path), "SWAPS": str(swaps)})
+        threads = set(swaps.read_text().replace("\n", ",").split(","))
+        assert "MainThread" in threads
+        assert not [name for name in threads if name.startswith(("ThreadPool", "feed", "grain"))], command
