@@ -60,8 +60,9 @@ def choose(flags: Mapping[str, Any], profile: str | None) -> Placement:
         options[name] = options.get(name, ()) + value if isinstance(value, tuple) and name != "hosts" else value
     if "on" not in options:
         raise InputError("Say where the job runs: --on local, ssh, slurm or tpu.")
+    is_known = any(option["only_on"] == options["on"] for option in _OPTIONS.values())  # if not, that is the error
     for name in given:
-        if _OPTIONS[name]["only_on"] not in (None, options["on"]):
+        if is_known and _OPTIONS[name]["only_on"] not in (None, options["on"]):
             raise InputError(f"{_flag(name)} is for --on {_OPTIONS[name]['only_on']}, not --on {options['on']}.")
     return Placement(**options)
 

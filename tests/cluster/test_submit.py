@@ -47,7 +47,7 @@ def test_a_dry_run_shares_out_the_gpus_and_writes_nothing(workdir):
     [
         ("", "Say where"), ("--on k8s", "one of local"), ("--on local --nodes 2", "--nodes is for --on slurm"),
         ("--on local --processes 0", "from 1"), ("--on ssh", "needs --hosts"), ("--on tpu", "--tpu NAME"),
-        ("--profile absent", "absent.toml"),
+        ("--profile absent", "absent.toml"), ("--on slrum --nodes 2", "one of local"),
     ],
 )  # fmt: skip
 def test_bad_options_are_named(workdir, options, message):
