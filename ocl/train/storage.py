@@ -46,7 +46,11 @@ def read_params(path: Path) -> dict[str, dict[str, np.ndarray]]:
 
 @functools.cache
 def _ignore_late_writes() -> None:
-    """When one write fails, Orbax closes its event loop, and each that is still under way prints a traceback."""
+    """When one write fails, Orbax raises its error and abandons the others, each of which then prints a traceback.
+
+    One that has failed too does so through asyncio's log. One that is under way finds its event loop closed.
+    """
+    logging.getLogger("asyncio").addFilter(lambda record: not (record.exc_info and "OCDBT" in str(record.exc_info[1])))
     report = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:
