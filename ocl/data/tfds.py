@@ -78,13 +78,14 @@ class Records:
         self._starts = np.cumsum([0, *lengths])
         self._image_key, self._label_key = keys
         self._readers: dict[Path, Any] = {}
-        self._message = example_type()
+        example_type()  # before the threads that need it
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_readers": {}, "_message": None}
+        return vars(self) | {"_readers": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _message=example_type())
+        vars(self).update(state)
+        example_type()  # in a worker too
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -98,7 +99,7 @@ class Records:
                 data = self._reader(shard).read([record])[0]
             else:
                 data = tfrecord.read_record(shard, int(self._offsets[position]))
-            features = self._message.FromString(data).features.feature
+            features = example_type().FromString(data).features.feature
             label = features[self._label_key].int64_list.value[0] if self._label_key else UNLABELLED
             return Example(features[self._image_key].bytes_list.value[0], label)
         except (DecodeError, IndexError) as error:
