@@ -62,9 +62,8 @@ def time_ocl(settings: Settings, steps: int) -> Result:
     from ocl.train.step import TrainState, make_step
 
     devices = Devices(jax.devices()[:1])
-    dtype = devices.choose_dtype(settings)
-    attention = devices.choose_attention(settings.replace({"model.dtype": dtype}))
-    objective = OBJECTIVES[settings.objective.name](settings, Backbone.of(settings, dtype, attention))
+    settings = devices.with_choices(settings)
+    objective = OBJECTIVES[settings.objective.name](settings, Backbone.of(settings))
     update = make_step(objective, devices, Schedule.of(settings, 1000 * settings.train.batch_size))
     state = devices.replicate(TrainState.fresh(objective.initial_params()))
     batch = Batch(devices.shard(random_images(settings)), devices.shard(np.zeros(settings.train.batch_size, np.int32)))
@@ -81,7 +80,7 @@ def time_ocl(settings: Settings, steps: int) -> Result:
         "peak_gib": peak and peak / 2**30,
         "device": devices.kind,
         "platform": devices.platform,
-        "dtype": dtype,
+        "dtype": settings.model.dtype,
     }
 
 

@@ -9,7 +9,8 @@ from ocl.config.validate import check_devices
 from ocl.data.sources import locate
 from ocl.data.survey import with_statistics
 from ocl.errors import InputError
-from ocl.model.shape import ViTShape, padded_length, step_flops
+from ocl.model.flops import step_flops
+from ocl.model.shape import ViTShape, padded_length
 from ocl.preflight import Inputs
 from ocl.runs.console import log
 
@@ -39,7 +40,7 @@ def plan(settings: Settings, gpus: int | None) -> dict[str, Any]:
     settings = settings.replace({"model.dtype": dtype, "model.attention": attention} | intervals)
     shape, batch = ViTShape.of(settings), settings.train.batch_size
     settings = settings.replace({"model.norm_epsilon": shape.norm_epsilon, "model.positions": shape.positions})
-    nominal, executed = step_flops(settings, attention)
+    nominal, executed = step_flops(settings)
     values = 2 * batch // count * shape.saved_activations(padded_length(settings.view_patches + 1, attention))
     return {
         "settings": dataclasses.asdict(settings),

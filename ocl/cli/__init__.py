@@ -6,7 +6,7 @@ import traceback
 import typer
 
 from ocl import __version__
-from ocl.cli import costs, data, encoders, jobs, scoring, studies, training
+from ocl.cli import costs, data, encoders, jobs, planning, scoring, studies, training
 from ocl.cli.arguments import TAKES_SETTINGS
 from ocl.errors import UnexpectedError, explain
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command(context_settings=TAKES_SETTINGS)(training.pretrain)
-app.command(context_settings=TAKES_SETTINGS)(training.plan)
+app.command(context_settings=TAKES_SETTINGS)(planning.plan)
 app.command(context_settings=TAKES_SETTINGS)(training.preview)
 app.command()(training.recipes)
 app.add_typer(data.app)

@@ -1,16 +1,17 @@
 """Finding a recipe and applying overrides to it."""
 
 import copy
+import dataclasses
 import os
 import runpy
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
-from ocl.config.settings import Settings, flatten, nest
+from ocl.config.settings import OCL, ObjectiveSettings, Settings, flatten, nest
 from ocl.config.validate import resolve
 from ocl.config.values import checked, parse_overrides
 from ocl.errors import InputError, suggestion
@@ -29,7 +30,30 @@ def summary(recipe: Path) -> str:
 
 def defaults() -> ConfigDict:
     """Every setting at its default: where a recipe starts. Assigning to an unknown key is an error."""
-    return ConfigDict(nest(Settings().flat()), type_safe=False).lock()
+    return _complete({})
+
+
+class _ForObjective(NamedTuple):
+    """An operation on a reference to `objective.name`: the recipe's value, or else the other objective's default."""
+
+    key: str
+    given: ObjectiveSettings
+    args: tuple[()] = ()
+
+    def fn(self, name: str) -> Any:
+        return getattr(self.given if name == self.given.name else ObjectiveSettings.defaults(name), self.key)
+
+
+def _complete(values: Mapping[str, Any]) -> ConfigDict:
+    """Defaults fill the gaps. The objective's settings follow its name, until a value is assigned to them."""
+    tree = nest(values)
+    named = tree.pop("objective", {})
+    objective = dataclasses.replace(ObjectiveSettings.defaults(named.get("name", OCL)), **named)
+    name = FieldReference(objective.name, object)
+    references = {key: FieldReference(name, object, _ForObjective(key, objective)) for key in vars(objective)}
+    config = ConfigDict(nest(Settings().flat()) | {"objective": references | {"name": name}}, type_safe=False).lock()
+    config.update(tree)
+    return config
 
 
 def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()) -> ConfigDict:
@@ -54,11 +78,13 @@ def configure(recipe: Path, changes: dict[str, Any], base: Mapping[str, Any]) ->
 
     # The overrides go into the recipe's own ConfigDict, so that what it derives from references follows.
     own = _run(recipe).unlock()
+    own_name = _given(own).get("objective.name", OCL)
     with own.ignore_type():
         own.update(nest(changes))
-    config = defaults()
-    config.update(nest({key: checked(key, value) for key, value in {**base, **_given(own)}.items()}))
-    return config
+    given = {**base, **_given(own)}
+    if changes.get("objective.name", own_name) != own_name:  # the recipe's values were meant for its own objective
+        given = {key: value for key, value in given.items() if key in changes or not key.startswith("objective.")}
+    return _complete({key: checked(key, value) for key, value in given.items()})
 
 
 def load_settings(recipe: str, overrides: Sequence[str]) -> Settings:

@@ -1,6 +1,7 @@
 """Every setting, with its default, its range, and whether a resume may change it."""
 
 import dataclasses
+import math
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ MAX_STEPS = 2**31 - 1  # the step counter is an int32
 MAX_BANDS = 1024
 NORM_EPSILON = 1e-6
 RETRY_SECONDS = 30.0
+OCL, OCL_PLUS, MAE = "ocl", "ocl_plus", "mae"
 FINETUNE, LINEAR = SUPERVISED = ("finetune", "linear")  # the objectives that learn from labels
 
 
@@ -66,6 +68,8 @@ class DataSettings:
     crop_min_area: float = fixed(0.2, NONZERO_SHARE)
     flip: bool = fixed(True)
     eval_crop_fraction: float = fixed(0.875, Range(lambda value: 0.1 <= value <= 1, "from 0.1 to 1"))
+    decode: str | None = automatic(one_of("full", "reduced"))
+    on_device: bool | None = automatic()
     workers: int | None = free(None, between(0, 1024))
     max_damaged: float = free(0.05, CHANCE)
     retry_seconds: float = free(RETRY_SECONDS, NOT_NEGATIVE)
@@ -80,16 +84,47 @@ class ModelSettings:
     norm_epsilon: float | None = automatic(POSITIVE)
     positions: str | None = automatic(one_of("sincos", "learned"))
     dtype: str | None = automatic(one_of("bfloat16", "float32"))
-    attention: str | None = free(None, one_of("cudnn", "xla"))
+    attention: str | None = free(None, one_of("cudnn", "pallas", "xla"))
+    fusions: str = free("xla", one_of("pallas", "xla"))
 
 
 @dataclass(frozen=True)
 class ObjectiveSettings:
-    name: str = fixed("ocl", one_of("ocl", *SUPERVISED))
+    """The defaults are the paper's OCL. `_OWN_DEFAULTS` has those in which other objectives differ."""
+
+    name: str = fixed(OCL, one_of(OCL, OCL_PLUS, MAE, *SUPERVISED))
     mask_ratio: float = fixed(0.3, SHARE)
+    mask: str = fixed("independent", one_of("independent", "block"))
     kappa: float = fixed(1 / 64, NOT_NEGATIVE)
+    final_kappa: float | None = fixed(None, POSITIVE)
     temperature: float = fixed(0.07, POSITIVE)
     contrast_size: int | None = fixed(None, between(2, 2**24))
+    shared_centre: float = fixed(0.0, CHANCE)
+    separate_crops: bool = fixed(False)
+    colour_jitter: float = fixed(0.0, CHANCE)
+    greyscale: float = fixed(0.0, CHANCE)
+    head_depth: int = fixed(0, between(0, 16))
+    head_width: int = fixed(1024, between(2, 32_768))
+    head_output: int = fixed(128, between(2, 32_768))
+    decoder_width: int | None = fixed(None, between(4, 32_768))
+    decoder_depth: int | None = fixed(None, between(1, 1024))
+    decoder_heads: int | None = fixed(None, between(1, 1024))
+
+    @classmethod
+    def defaults(cls, name: str) -> "ObjectiveSettings":
+        return cls(name=name, **_OWN_DEFAULTS.get(name, {}))
+
+    def reads(self, key: str) -> bool:
+        """Whether the setting `objective.KEY` means anything to this objective."""
+        if self.name in SUPERVISED:
+            return False
+        return key in ("name", "mask_ratio", "mask") or key.startswith("decoder_") == (self.name == MAE)
+
+
+_OWN_DEFAULTS: dict[str, dict[str, Any]] = {
+    OCL_PLUS: {"separate_crops": True, "colour_jitter": 0.4, "greyscale": 0.2, "head_depth": 3},
+    MAE: {"mask_ratio": 0.75},
+}
 
 
 @dataclass(frozen=True)
@@ -115,6 +150,9 @@ class TrainSettings:
     warmup_fraction: float = fixed(0.05, SHARE)
     weight_decay: float = fixed(0.05, NOT_NEGATIVE)
     clip_norm: float | None = fixed(None, POSITIVE)
+    microbatch_size: int | None = free(None, between(1, 2**24))
+    remat: bool = free(False)
+    shard_weights: bool = free(False)
     max_device_hours: float | None = free(None, POSITIVE)
 
     @property
@@ -142,6 +180,7 @@ class CheckpointSettings:
 class LogSettings:
     every_steps: int = free(50, POSITIVE)
     peak_tflops: float | None = free(None, POSITIVE)
+    profile_at_step: int | None = free(None, between(1, MAX_STEPS))
 
 
 @dataclass(frozen=True)
@@ -182,9 +221,48 @@ class Settings:
         return (self.data.image_size // self.model.patch_size) ** 2
 
     @property
+    def contrastive(self) -> bool:
+        return self.objective.name in (OCL, OCL_PLUS)
+
+    @property
+    def views(self) -> int:
+        """How many sequences the encoder makes of each image."""
+        return 2 if self.contrastive else 1
+
+    @property
     def view_patches(self) -> int:
         """Patches in each view, rounded as the authors round them."""
-        return int(self.patches * (1 - self.objective.mask_ratio)) // 2
+        if self.supervised:
+            return self.patches
+        return int(self.patches * (1 - self.objective.mask_ratio)) // self.views
+
+    @property
+    def crops_each_view(self) -> bool:
+        """Whether crops and flips are left to the step, which draws them for each view."""
+        return self.contrastive and self.objective.separate_crops
+
+    @property
+    def input_size(self) -> int:
+        """The side of the images that the step gets. Those that it crops come at the scale of evaluation."""
+        data = self.data
+        is_cropped_later = self.crops_each_view and data.crop
+        return math.floor(data.image_size / data.eval_crop_fraction) if is_cropped_later else data.image_size
+
+    @property
+    def head_widths(self) -> list[int]:
+        """From the encoder's width to that of what is contrasted, through the layers of any projection head."""
+        objective = self.objective
+        depth = objective.head_depth * self.contrastive
+        return [self.model.width, *[objective.head_width] * (depth - 1), *[objective.head_output] * (depth > 0)]
+
+    @property
+    def decoder(self) -> tuple[int, int, int]:
+        """The width, depth and heads of MAE's decoder: two thirds of the encoder, up to the paper's 512 x 8."""
+        model, objective = self.model, self.objective
+        width = objective.decoder_width or min(max(round(model.width / 48), 1) * 32, 512, model.width)
+        depth = objective.decoder_depth or min(math.ceil(model.depth * 2 / 3), 8)
+        heads = max(count for count in range(1, max(width // 32, 1) + 1) if width % count == 0)
+        return width, depth, objective.decoder_heads or heads
 
     @property
     def contrast_size(self) -> int:
@@ -196,9 +274,11 @@ class Settings:
 
     def used(self) -> dict[str, Any]:
         """The same without those that are unset, or that the objective does not read."""
-        unread = "objective." if self.supervised else "finetune."
-        values = self.flat().items()
-        return {key: value for key, value in values if value is not None and not key.startswith(unread)}
+        return {key: value for key, value in self.flat().items() if value is not None and self.reads(key)}
+
+    def reads(self, key: str) -> bool:
+        group, _, name = key.rpartition(".")
+        return self.objective.reads(name) if group == "objective" else group != "finetune" or self.supervised
 
     def replace(self, values: Mapping[str, Any]) -> "Settings":
         """A copy with the given dotted keys changed. Nothing is checked."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ocl.config.settings import LINEAR, SPECS, Settings, flatten
+from ocl.config.settings import LINEAR, MAE, OCL, SPECS, ObjectiveSettings, Settings, flatten
 from ocl.config.values import checked
 from ocl.errors import InputError
 
@@ -13,7 +13,8 @@ from ocl.errors import InputError
 def resolve(config: ConfigDict | Mapping[str, Any]) -> Settings:
     """Frozen settings from a recipe, if every value is valid and they fit together."""
     given = flatten(config.to_dict() if isinstance(config, ConfigDict) else config)
-    values = {key: checked(key, value) for key, value in (Settings().flat() | given).items()}
+    objective = ObjectiveSettings.defaults(checked("objective.name", given.get("objective.name", OCL)))
+    values = {key: checked(key, value) for key, value in (Settings(objective=objective).flat() | given).items()}
     if values["train.steps"] is not None:
         values["train.epochs"] = None
     elif values["train.epochs"] is None:
@@ -24,7 +25,7 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> Settings:
 
 
 def _check_fit(settings: Settings) -> None:
-    model, size, batch = settings.model, settings.data.image_size, settings.train.batch_size
+    model, size = settings.model, settings.data.image_size
     if model.width % model.heads:
         raise InputError(f"model.heads ({model.heads}) must divide model.width ({model.width}).")
     if model.width % 4:
@@ -37,14 +38,31 @@ def _check_fit(settings: Settings) -> None:
         return
     if settings.view_patches < 1:
         raise InputError(
-            f"objective.mask_ratio={settings.objective.mask_ratio} leaves a view empty: at least 2 patches must "
-            f"stay visible, and data.image_size={size} with model.patch_size={model.patch_size} gives "
-            f"{settings.patches} in all."
+            f"objective.mask_ratio={settings.objective.mask_ratio} leaves a view empty: at least {settings.views} of "
+            f"the patches must stay visible, and data.image_size={size} with model.patch_size={model.patch_size} "
+            f"gives {settings.patches} in all."
         )
     if settings.train.shrink_batch:
         raise InputError("train.shrink_batch is for fine-tuning and probes. In pretraining it would drop negatives.")
+    (_check_mae if settings.objective.name == MAE else _check_contrast)(settings)
+
+
+def _check_contrast(settings: Settings) -> None:
+    objective, batch = settings.objective, settings.train.batch_size
     if batch % settings.contrast_size:
         raise InputError(f"objective.contrast_size ({settings.contrast_size}) must divide train.batch_size ({batch}).")
+    if objective.final_kappa and not objective.kappa:
+        raise InputError("objective.final_kappa is reached by equal ratios, so objective.kappa must be above 0.")
+
+
+def _check_mae(settings: Settings) -> None:
+    width, _, heads = settings.decoder
+    if settings.view_patches == settings.patches:
+        raise InputError(f"objective.mask_ratio={settings.objective.mask_ratio} hides no patch for MAE to predict.")
+    if width % heads:
+        raise InputError(f"objective.decoder_heads ({heads}) must divide objective.decoder_width ({width}).")
+    if width % 4:
+        raise InputError(f"objective.decoder_width ({width}) must be a multiple of 4, for the sin-cos positions.")
 
 
 def check_devices(settings: Settings, devices: int) -> None:

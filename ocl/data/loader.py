@@ -50,7 +50,7 @@ def load_rows(examples: Examples, settings: Settings, step: int, rows: range) ->
             damaged.append(found)
         else:
             raise InputError(f"Hardly any image of {settings.data.source} can be used. {': '.join(damaged[-1])}.")
-        images.append(training_crop(found[0], draws, settings.data))
+        images.append(training_crop(found[0], draws, settings))
         labels.append(found[1])
     if settings.objective.name == FINETUNE and (magnitude := settings.finetune.rand_augment):
         pairs = zip(images, uniforms(seed, step, rows, augment.DRAWS, AUGMENT), strict=True)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Shaped
 from PIL import Image
 
-from ocl.config.settings import DataSettings
+from ocl.config.settings import DataSettings, Settings
 from ocl.data.pixels import Picture, as_raster, size_of
 
 Pixels = Shaped[np.ndarray, "size size channels"]
@@ -53,15 +53,28 @@ class EvalCrop:
         return _crop(picture, (left, top, left + width, top + height))
 
 
-def training_crop(picture: Picture, draws: Float[np.ndarray, " draws"], data: DataSettings) -> Pixels:
+def training_crop(picture: Picture, draws: Float[np.ndarray, " draws"], settings: Settings) -> Pixels:
     """A random resized crop and a flip. Without `data.crop`, the largest central square."""
-    size = data.image_size
-    if data.crop:
-        box = random_box(*size_of(picture), data.crop_min_area, draws[1:])
+    size = settings.input_size
+    if settings.data.crop:
+        box = training_box(*size_of(picture), draws, settings)
         pixels = as_raster(resize(_crop(picture, box), size, size, "bicubic"))
     else:
         pixels = EvalCrop(size, 1.0)(picture)
-    return pixels[:, ::-1] if data.flip and draws[0] < 0.5 else pixels
+    return pixels[:, ::-1] if is_flipped(draws, settings) else pixels
+
+
+def training_box(width: int, height: int, draws: Float[np.ndarray, " draws"], settings: Settings) -> Box:
+    """The part of an image that the step gets. To crop each view itself, it gets a square as large as there is."""
+    if settings.data.crop and not settings.crops_each_view:
+        return random_box(width, height, settings.data.crop_min_area, draws[1:])
+    side, (x, y) = min(width, height), draws[1:3].tolist() if settings.data.crop else (0.5, 0.5)
+    left, top = int(x * (width - side + 1)), int(y * (height - side + 1))
+    return left, top, left + side, top + side
+
+
+def is_flipped(draws: Float[np.ndarray, " draws"], settings: Settings) -> bool:
+    return settings.data.flip and not settings.crops_each_view and bool(draws[0] < 0.5)
 
 
 def random_box(width: int, height: int, min_area: float, draws: Float[np.ndarray, " draws"]) -> Box:

@@ -17,6 +17,7 @@ from ocl.encoders.find import find_model
 from ocl.encoders.model import Model
 from ocl.errors import DamagedError, InputError
 from ocl.model.backbone import Backbone, Images, Weights
+from ocl.model.shape import Compute
 from ocl.objectives.classify import plain_head
 from ocl.train.mesh import Devices
 from ocl.train.storage import read_params
@@ -46,7 +47,7 @@ class Encoder:
         self.devices = devices = Devices(jax.local_devices())
         self.batch_size = devices.count * _ROWS.get(devices.platform, _ACCELERATOR_ROWS)
         self.weights = jax.device_put(model.weights, devices.everywhere)
-        backbone = Backbone(model.shape, model.pixels.mean, model.pixels.std, dtype)
+        backbone = Backbone(model.shape, model.pixels.mean, model.pixels.std, Compute(dtype))
         self._embed = jax.jit(
             functools.partial(_embed, backbone, model.norm_of_mean or model.pool == "mean"), static_argnums=2
         )

@@ -1,10 +1,25 @@
 """The sizes of a ViT, and the parameters, operations and memory that follow from them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ocl.config.settings import FINETUNE, NORM_EPSILON, Settings
+from ocl.config.settings import NORM_EPSILON, Settings
 
 MLP_RATIO = 4
+
+
+class Compute(NamedTuple):
+    """How a ViT is computed. Only `dtype` changes more than the rounding."""
+
+    dtype: str = "float32"
+    attention: str = "xla"
+    fusions: str = "xla"
+    remat: bool = False  # the backward pass computes each block again from its input
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Compute":
+        model = settings.model
+        return cls(model.dtype or "float32", model.attention or "xla", model.fusions, settings.train.remat)
 
 
 @dataclass(frozen=True)
@@ -24,6 +39,12 @@ class ViTShape:
         assert data.channels is not None, "the channels are chosen when the source is opened"
         sizes = data.image_size, model.patch_size, data.channels, model.width, model.depth, model.heads
         return cls(*sizes, model.norm_epsilon or NORM_EPSILON, model.positions or "sincos")
+
+    @classmethod
+    def of_decoder(cls, settings: Settings) -> "ViTShape":
+        """MAE's, which has the encoder's patches and a fixed table of its own."""
+        encoder = cls.of(settings)
+        return cls(encoder.image_size, encoder.patch_size, encoder.channels, *settings.decoder, encoder.norm_epsilon)
 
     @property
     def grid(self) -> int:
@@ -46,13 +67,13 @@ class ViTShape:
         Only matrix products count, at two operations for each multiply-add.
         """
         tokens = patches + 1
-        return 3 * (self._embed_flops(patches) + self.depth * self._block_flops(tokens, tokens))
+        return 3 * (self._embed_flops(patches) + self.depth * self.block_flops(tokens, tokens))
 
     def executed_flops(self, patches: int, tokens: int, outputs: int = 1, trained: bool = True) -> int:
         """The same for what runs: `tokens` includes padding, the last block finishes only `outputs` of them, and
         the pixels get no gradient.
         """
-        blocks = (self.depth - 1) * self._block_flops(tokens, tokens) + self._block_flops(outputs, tokens)
+        blocks = (self.depth - 1) * self.block_flops(tokens, tokens) + self.block_flops(outputs, tokens)
         return 2 * self._embed_flops(patches) + 3 * blocks if trained else self._embed_flops(patches) + blocks
 
     def saved_activations(self, tokens: int) -> int:
@@ -64,7 +85,7 @@ class ViTShape:
     def _embed_flops(self, patches: int) -> int:
         return 2 * patches * self.patch_values * self.width
 
-    def _block_flops(self, queries: int, keys: int) -> int:
+    def block_flops(self, queries: int, keys: int) -> int:
         projections = (2 * keys + (2 + 2 * MLP_RATIO) * queries) * self.width**2
         return 2 * (projections + 2 * queries * keys * self.width)
 
@@ -72,22 +93,3 @@ class ViTShape:
 def padded_length(tokens: int, attention: str) -> int:
     """cuDNN's fused attention trains only on an even number of tokens."""
     return tokens + tokens % 2 if attention == "cudnn" else tokens
-
-
-def step_flops(settings: Settings, attention: str) -> tuple[int, int]:
-    """Nominal and executed operations of one training step: two views of each image, and the loss."""
-    shape, patches, batch = ViTShape.of(settings), settings.view_patches, settings.train.batch_size
-    if settings.supervised:
-        return _classifier_flops(settings, shape, attention)
-    loss = 3 * 2 * batch * settings.contrast_size * shape.width
-    executed = shape.executed_flops(patches, padded_length(patches + 1, attention))
-    return 2 * batch * shape.nominal_flops(patches) + loss, 2 * batch * executed + loss
-
-
-def _classifier_flops(settings: Settings, shape: ViTShape, attention: str) -> tuple[int, int]:
-    """Whole images, and only the forward pass of a frozen encoder. The head is too small to count."""
-    trained, tokens = settings.objective.name == FINETUNE, padded_length(settings.patches + 1, attention)
-    outputs = tokens if trained and settings.finetune.pool == "mean" else 1
-    nominal = shape.nominal_flops(settings.patches) // (1 if trained else 3)
-    executed = shape.executed_flops(settings.patches, tokens, outputs, trained)
-    return settings.train.batch_size * nominal, settings.train.batch_size * executed

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ocl.config.settings import Settings
@@ -18,6 +19,13 @@ class Batch(NamedTuple):
     labels: Int[Array, " batch"]
 
 
+class Context(NamedTuple):
+    """When and where a loss is taken."""
+
+    progress: Float[Array, ""] | float = 0.0  # from 0 at the first step to 1 at the last
+    mesh: Mesh | None = None  # the devices that share the batch's rows
+
+
 @dataclass(frozen=True)
 class Objective(abc.ABC):
     settings: Settings
@@ -27,6 +35,7 @@ class Objective(abc.ABC):
     optimiser: ClassVar[str] = "adamw"
     beta2: ClassVar[float] = 0.95
     final_rate: ClassVar[float] = 0.0
+    separable: ClassVar[bool] = False  # `forward` gives each example's own loss, and `loss` is their mean
 
     def initial_params(self, encoder: dict[str, np.ndarray] | None = None) -> Parts:
         """`encoder` is the weights that `init=` names."""
@@ -40,9 +49,9 @@ class Objective(abc.ABC):
     def forward(self, params: Weights, inputs: Any, keys: PRNGKeyArray, /) -> Any:
         """The work on each example alone. Every device runs it on its own rows."""
 
-    @abc.abstractmethod
-    def loss(self, params: Weights, outputs: Any, /) -> tuple[Float[Array, ""], Parts]:
+    def loss(self, params: Weights, outputs: Any, context: Context, /) -> tuple[Float[Array, ""], Parts]:
         """The loss of the global batch, and new values for any parts that are measured and not learned."""
+        return outputs.mean(), {}
 
     def rate_scale(self, part: str, name: str) -> float:
         """A weight's share of the learning rate. 0 freezes it."""

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ocl.model.backbone import Images, Weights
 from ocl.model.patches import unit_scale
-from ocl.objectives.base import Batch, Objective, Parts
+from ocl.objectives.base import Batch, Context, Objective, Parts
 from ocl.objectives.mixing import Mix, erase, smooth_targets
 
 Targets = Float[Array, "batch classes"]
@@ -48,6 +48,7 @@ class Classifier(Objective):
 class FineTuning(Classifier):
     beta2 = 0.999
     final_rate = 1e-6
+    separable = True
 
     @property
     def pool(self) -> str:
@@ -84,9 +85,6 @@ class FineTuning(Classifier):
         kept = 1 - np.linspace(0, self.settings.finetune.drop_path, depth, dtype=np.float32)[:, None]
         return jax.random.bernoulli(key, kept, (depth, 2)) / kept
 
-    def loss(self, params: Weights, losses: Float[Array, " batch"]) -> tuple[Float[Array, ""], Parts]:
-        return losses.mean(), {}
-
     def rate_scale(self, part: str, name: str) -> float:
         """The rate falls by `layer_decay` with each block below the head, and once more for the embeddings."""
         if part == "head" or name.startswith("norm."):
@@ -118,7 +116,7 @@ class LinearProbe(Classifier):
     def forward(self, params: Weights, batch: Batch, keys: PRNGKeyArray) -> tuple[Float[Array, "batch width"], Array]:
         return self.backbone.embed(jax.lax.stop_gradient(params["encoder"]), batch.images), batch.labels
 
-    def loss(self, params: Weights, outputs: tuple[Array, Array]) -> tuple[Float[Array, ""], Parts]:
+    def loss(self, params: Weights, outputs: tuple[Array, Array], context: Context) -> tuple[Float[Array, ""], Parts]:
         (features, labels), norm = outputs, params["batch_norm"]
         normed = (features - features.mean(axis=0)) * jax.lax.rsqrt(features.var(axis=0) + _BATCH_NORM_EPSILON)
         losses = optax.softmax_cross_entropy(logits(params["head"], normed), smooth_targets(labels, self.classes, 0))

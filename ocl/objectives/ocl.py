@@ -6,7 +6,7 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ocl.model.backbone import Images, Weights
-from ocl.objectives.base import Objective, Parts
+from ocl.objectives.base import Context, Objective, Parts
 from ocl.objectives.tsp import tsp_loss
 from ocl.objectives.views import split_views
 
@@ -19,7 +19,9 @@ class OccludedContrast(Objective):
         views = split_views(keys, self.settings.patches, self.settings.view_patches)
         return self.backbone.embed_views(params["encoder"], images, views)
 
-    def loss(self, params: Weights, cls: Float[Array, "batch 2 width"]) -> tuple[Float[Array, ""], Parts]:
+    def loss(
+        self, params: Weights, cls: Float[Array, "batch 2 width"], context: Context
+    ) -> tuple[Float[Array, ""], Parts]:
         """Each view must pick out its own image's other view among `contrast_size` consecutive images."""
         objective = self.settings.objective
         groups = cls.reshape(-1, self.settings.contrast_size, *cls.shape[1:])

@@ -18,7 +18,7 @@ from ocl.encoders.load import load_model
 from ocl.errors import InputError
 from ocl.evaluate.monitor import ClassifierMonitor, EncoderMonitor, SharedPass
 from ocl.model.backbone import Backbone
-from ocl.model.shape import step_flops
+from ocl.model.flops import step_flops
 from ocl.objectives.base import Batch
 from ocl.objectives.classify import Classifier
 from ocl.objectives.table import OBJECTIVES
@@ -61,11 +61,11 @@ class Trainer:
         self._neighbours = hosts.count(socket.gethostname())
         settings = inputs.dataset.settings
         check_devices(settings, devices.count)
-        dtype = devices.choose_dtype(settings)
-        self.settings = settings = settings.replace({"model.dtype": dtype})
-        attention = devices.choose_attention(settings)
-        self.backbone = Backbone.of(settings, dtype, attention)
-        self.flops = step_flops(settings, attention)
+        chosen = devices.with_choices(settings)
+        # The attention is chosen anew at each start, so it is not recorded.
+        self.settings, settings = chosen.replace({"model.attention": settings.model.attention}), chosen
+        self.backbone = Backbone.of(settings)
+        self.flops = step_flops(settings)
         self.peak_tflops = settings.log.peak_tflops or mesh.peak_tflops(devices.kind)
         self._objective = OBJECTIVES[settings.objective.name](
             settings, self.backbone, len(inputs.dataset.source.classes)

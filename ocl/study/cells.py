@@ -19,7 +19,7 @@ from ocl.data.examples import spread
 from ocl.data.sources import HOLDOUT, USUAL_HOLDOUT, locate
 from ocl.data.survey import SAMPLE
 from ocl.errors import InputError
-from ocl.model.shape import step_flops
+from ocl.model.flops import step_flops
 from ocl.plan import published_size
 from ocl.runs.console import counted, log
 from ocl.runs.folder import RunFolder
@@ -118,7 +118,7 @@ class Planner:
         return settings.replace({"train.steps": steps, "train.epochs": None})
 
     def _step_flops(self, settings: Settings) -> int:
-        return step_flops(settings.replace({"data.channels": self._data(settings).channels}), "xla")[0]
+        return step_flops(settings.replace({"data.channels": self._data(settings).channels})).nominal
 
     def _cell(self, levels: Levels, settings: Settings) -> Cell:
         data = self._data(settings)

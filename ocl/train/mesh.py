@@ -76,6 +76,11 @@ class Devices:
         """Arrays that every host holds a copy of, on every device."""
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.everywhere, lambda _: x), tree)
 
+    def with_choices(self, settings: Settings) -> Settings:
+        """The settings with the dtype and the attention that suit these devices, where they are not given."""
+        settings = settings.replace({"model.dtype": self.choose_dtype(settings)})
+        return settings.replace({"model.attention": self.choose_attention(settings)})
+
     def choose_dtype(self, settings: Settings) -> str:
         return settings.model.dtype or ("float32" if self.platform == "cpu" else "bfloat16")
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from ocl.config.schedule import Schedule
 from ocl.model.backbone import Weights
-from ocl.objectives.base import Batch, Objective, Parts
+from ocl.objectives.base import Batch, Context, Objective, Parts
 from ocl.objectives.views import batch_key, example_keys
 from ocl.train.mesh import BATCH, WHOLE, Devices
 from ocl.train.optimisers import OPTIMISERS
@@ -54,7 +54,7 @@ def batch_loss(
     specs = (WHOLE, BATCH, BATCH, WHOLE, WHOLE)
     sharded = jax.shard_map(forward, mesh=devices.mesh, in_specs=specs, out_specs=BATCH, check_vma=False)
     inputs = objective.inputs(batch, batch_key(seed, step))
-    return objective.loss(params, sharded(params, inputs, jnp.arange(len(batch.images)), seed, step))
+    return objective.loss(params, sharded(params, inputs, jnp.arange(len(batch.images)), seed, step), Context())
 
 
 def make_step(objective: Objective, devices: Devices, schedule: Schedule) -> Any:

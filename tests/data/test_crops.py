@@ -24,8 +24,8 @@ def test_crop_and_flip_can_each_be_turned_off():
     image = tile("china", 0, (16, 16))
 
     def outcomes(*overrides):
-        data = load_settings("digits", overrides).data
-        return {training_crop(image, draws, data).tobytes() for draws in uniforms(0, 0, range(20), DRAWS)}
+        settings = load_settings("digits", overrides)
+        return {training_crop(image, draws, settings).tobytes() for draws in uniforms(0, 0, range(20), DRAWS)}
 
     assert outcomes("data.crop=false", "data.flip=false") == {image.tobytes()}
     assert outcomes("data.crop=false", "data.flip=true") == {image.tobytes(), np.asarray(image)[:, ::-1].tobytes()}

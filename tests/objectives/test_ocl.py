@@ -4,6 +4,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ocl
+from ocl.objectives.base import Context
 from ocl.objectives.ocl import OccludedContrast
 from tests.support import numpy_ocl
 from tests.support.commands import shared
@@ -15,7 +16,7 @@ KAPPAS = pytest.mark.parametrize("kappa", ["1/64", "64"])
 def cls_loss_and_gradients(settings, backbone, weights, images, views):
     def loss(weights):
         cls = backbone.embed_views(weights, images, views)
-        return OccludedContrast(settings, backbone).loss(None, cls)[0], cls
+        return OccludedContrast(settings, backbone).loss(None, cls, Context())[0], cls
 
     (value, cls), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(weights)
     return cls, value, gradients
@@ -81,4 +82,4 @@ def test_contrast_size_is_the_mean_of_separate_small_batches():
     settings = small_settings("objective.contrast_size=4")
     cls = np.random.default_rng(0).normal(size=(8, 2, 5))
     separate = [numpy_ocl.tsp_loss(part[:, 0], part[:, 1], 1 / 64, 0.07) for part in (cls[:4], cls[4:])]
-    assert OccludedContrast(settings, None).loss(None, cls)[0] == pytest.approx(np.mean(separate), 1e-5)
+    assert OccludedContrast(settings, None).loss(None, cls, Context())[0] == pytest.approx(np.mean(separate), 1e-5)

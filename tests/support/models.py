@@ -16,7 +16,7 @@ def small_settings(*overrides):
 
 
 def small_backbone(settings, dtype="float32", attention="xla"):
-    return Backbone.of(settings, dtype, attention)
+    return Backbone.of(settings.replace({"model.dtype": dtype, "model.attention": attention}))
 
 
 def disturbed_weights(backbone):
