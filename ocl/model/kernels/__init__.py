@@ -1,0 +1,1 @@
+"""Pallas kernels for NVIDIA GPUs, each beside a twin in plain JAX that runs everywhere else."""
