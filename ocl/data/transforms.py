@@ -14,7 +14,7 @@ Pixels = Shaped[np.ndarray, "size size channels"]
 Box = tuple[int, int, int, int]
 
 _TRIES = 10
-_MAX_ASPECT = 4 / 3
+MAX_ASPECT = 4 / 3
 _MAX_ELONGATION = 32
 DRAWS = 3 + 2 * _TRIES  # the flip, the corner, and an area and an aspect for each try
 
@@ -82,13 +82,13 @@ def random_box(width: int, height: int, min_area: float, draws: Float[np.ndarray
     x, y, *tries = draws.tolist()
     for area_draw, aspect_draw in zip(tries[::2], tries[1::2], strict=True):
         area = width * height * (min_area + (1 - min_area) * area_draw)
-        aspect = _MAX_ASPECT ** (2 * aspect_draw - 1)
+        aspect = MAX_ASPECT ** (2 * aspect_draw - 1)
         across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < across <= width and 0 < down <= height:
             left, top = int(x * (width - across + 1)), int(y * (height - down + 1))
             break
     else:
-        across, down = min(width, round(height * _MAX_ASPECT)), min(height, round(width * _MAX_ASPECT))
+        across, down = min(width, round(height * MAX_ASPECT)), min(height, round(width * MAX_ASPECT))
         left, top = (width - across) // 2, (height - down) // 2
     return left, top, left + across, top + down
 
