@@ -1,6 +1,7 @@
 """A pre-norm Vision Transformer that runs on any subset of an image's patches."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,18 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from ocl.model.attention import ATTENTION, plain_attention
+from ocl.model.kernels.attention import packed_attention
+from ocl.model.kernels.gelu import bias_gelu
+from ocl.model.kernels.norm import add_norm
 from ocl.model.positions import sincos_positions
 from ocl.model.shape import MLP_RATIO, Compute, ViTShape, padded_length
 
 Tokens = Float[Array, "batch tokens width"]
 Gates = Float[Array, "batch ... 2"] | None  # for drop path: a factor for attention, and one for the MLP
+
+# The values of `Compute.attention` and `Compute.fusions` that use kernels. No setting gives the second, which
+# emulates them on any device, for tests.
+PALLAS, INTERPRET = "pallas", "interpret"
 
 
 def layer_norm(shape: ViTShape, dtype: str, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -33,6 +41,16 @@ def per_token(layer: nnx.Linear, x: Float[Array, "batch tokens inputs"]) -> Floa
     return layer(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:2], -1)
 
 
+def _without_bias(layer: nnx.Linear, x: Float[Array, "*rows inputs"]) -> tuple[Float[Array, "rows outputs"], Array]:
+    """The layer's product, as one matrix of tokens, and the bias that a kernel has still to add."""
+    assert layer.bias is not None
+    return x.reshape(-1, x.shape[-1]).astype(layer.dtype) @ layer.kernel[...].astype(layer.dtype), layer.bias[...]
+
+
+def _gated(branch: Tokens, gates: Gates, number: int) -> Tokens:
+    return branch if gates is None else branch * gates[:, number, None, None].astype(branch.dtype)
+
+
 class Block(nnx.Module):
     def __init__(self, shape: ViTShape, compute: Compute, rngs: nnx.Rngs) -> None:
         width, dtype = shape.width, compute.dtype
@@ -45,34 +63,80 @@ class Block(nnx.Module):
         self.fc1 = nnx.Linear(width, MLP_RATIO * width, dtype=dtype, rngs=rngs)
         self.fc2 = nnx.Linear(MLP_RATIO * width, width, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: Tokens, length: int, gates: Gates = None, cls_only: bool = False) -> Tokens:
-        """Only the first `length` tokens are attended to: the rest are padding."""
-        method = self._cls_only if cls_only else self._all_tokens
-        run: Callable[[Tokens, Gates], Tokens] = lambda x, gates: method(x, length, gates)  # noqa: E731
-        return (jax.checkpoint(run) if self.compute.remat else run)(x, gates)
+    def __call__(
+        self, x: Tokens, length: int, gates: Gates = None, cls_only: bool = False, normed: Tokens | None = None
+    ) -> Tokens:
+        """Only the first `length` tokens are attended to: the rest are padding. `normed` is `norm1(x)`, if known."""
 
-    def _all_tokens(self, x: Tokens, length: int, gates: Gates) -> Tokens:
-        query, key, value = self._split(per_token(self.qkv, self.norm1(x)), 3)
-        return self._finish(x, ATTENTION[self.compute.attention](query, key, value, length), gates)
+        def run(x: Tokens, gates: Gates, normed: Tokens | None) -> Tokens:
+            x, hidden = self._up_to_fc2(x, normed, length, gates, cls_only)
+            return x + _gated(per_token(self.fc2, hidden), gates, 1)
 
-    def _cls_only(self, x: Tokens, length: int, gates: Gates) -> Float[Array, "batch 1 width"]:
-        """The block's output for CLS. The other tokens only supply keys and values."""
+        return (jax.checkpoint(run) if self.compute.remat else run)(x, gates, normed)
+
+    def into(
+        self, following: "Block", x: Tokens, length: int, gates: Gates, normed: Tokens | None
+    ) -> tuple[Tokens, Tokens | None]:
+        """The block's output, and the following block's `normed` where one kernel can give both."""
+        # With remat, that norm would be a second array to keep for each block.
+        if self.compute.fusions not in (PALLAS, INTERPRET) or self.compute.remat:
+            return self(x, length, gates, normed=normed), None
+        x, hidden = self._up_to_fc2(x, normed, length, gates, cls_only=False)
+        return self._add_norm(x, self.fc2, hidden, following.norm1, gates, 1)
+
+    def _up_to_fc2(
+        self, x: Tokens, normed: Tokens | None, length: int, gates: Gates, cls_only: bool
+    ) -> tuple[Tokens, Float[Array, "batch tokens hidden"]]:
+        """The stream after attention, and GELU's output."""
+        normed = self.norm1(x) if normed is None else normed
+        attended = self._attend_from_cls(normed, length) if cls_only else self._attend(normed, length)
+        x = x[:, :1] if cls_only else x
+        if self.compute.fusions not in (PALLAS, INTERPRET):
+            x = x + _gated(per_token(self.proj, attended), gates, 0)
+            return x, gelu(per_token(self.fc1, self.norm2(x)))
+        x, normed = self._add_norm(x, self.proj, attended, self.norm2, gates, 0)
+        hidden = bias_gelu(*_without_bias(self.fc1, normed), interpret=self.compute.fusions == INTERPRET)
+        return x, hidden.reshape(*x.shape[:2], -1)
+
+    def _attend(self, normed: Tokens, length: int) -> Tokens:
+        method = self.compute.attention
+        if method in (PALLAS, INTERPRET):
+            qkv, bias = _without_bias(self.qkv, normed)
+            qkv = qkv.reshape(*normed.shape[:2], -1)
+            return packed_attention(qkv, bias, heads=self.heads, length=length, interpret=method == INTERPRET)
+        query, key, value = self._split(per_token(self.qkv, normed), 3)
+        return ATTENTION[method](query, key, value, length).reshape(normed.shape)
+
+    def _attend_from_cls(self, normed: Tokens, length: int) -> Float[Array, "batch 1 width"]:
+        """The other tokens only supply keys and values."""
         assert self.qkv.bias is not None
-        width, normed = x.shape[-1], self.norm1(x)
-        kernel, bias = self.qkv.kernel[...].astype(x.dtype), self.qkv.bias[...].astype(x.dtype)
+        width = normed.shape[-1]
+        kernel, bias = self.qkv.kernel[...].astype(normed.dtype), self.qkv.bias[...].astype(normed.dtype)
         (query,) = self._split(normed[:, :1] @ kernel[:, :width] + bias[:width], 1)
         key, value = self._split(normed @ kernel[:, width:] + bias[width:], 2)
-        return self._finish(x[:, :1], plain_attention(query, key, value, length), gates)
+        return plain_attention(query, key, value, length).reshape(-1, 1, width)
 
     def _split(self, packed: Tokens, parts: int) -> list[Float[Array, "batch tokens heads features"]]:
         return [part.reshape(*part.shape[:2], self.heads, -1) for part in jnp.split(packed, parts, axis=-1)]
 
-    def _finish(self, x: Tokens, attended: Float[Array, "batch tokens heads features"], gates: Gates) -> Tokens:
-        def gated(branch: Tokens, number: int) -> Tokens:
-            return branch if gates is None else branch * gates[:, number, None, None].astype(branch.dtype)
+    def _add_norm(
+        self, x: Tokens, layer: nnx.Linear, inputs: Tokens, norm: nnx.LayerNorm, gates: Gates, number: int
+    ) -> tuple[Tokens, Tokens]:
+        """The stream with the gated `layer(inputs)` added, and its norm."""
+        assert norm.scale is not None and norm.bias is not None
+        branch, bias = _without_bias(layer, inputs)
+        gate = None if gates is None else jnp.repeat(gates[:, number].astype(jnp.float32), x.shape[1])[:, None]
+        arrays = x.reshape(branch.shape), branch, bias, norm.scale[...], norm.bias[...], gate
+        stream, normed = add_norm(*arrays, epsilon=norm.epsilon, interpret=self.compute.fusions == INTERPRET)
+        return stream.reshape(x.shape), normed.reshape(x.shape)
 
-        x = x + gated(per_token(self.proj, attended.reshape(x.shape)), 0)
-        return x + gated(per_token(self.fc2, gelu(per_token(self.fc1, self.norm2(x)))), 1)
+
+def run_blocks(blocks: Sequence[Block], x: Tokens, length: int, gates: Gates = None, cls_only: bool = False) -> Tokens:
+    """The blocks in turn, so that fusions can span two of them. `cls_only` applies to the last."""
+    normed = None
+    for number, (block, following) in enumerate(itertools.pairwise(blocks)):
+        x, normed = block.into(following, x, length, None if gates is None else gates[:, number], normed)
+    return blocks[-1](x, length, None if gates is None else gates[:, len(blocks) - 1], cls_only, normed)
 
 
 class ViT(nnx.Module):
@@ -101,10 +165,7 @@ class ViT(nnx.Module):
         `all`, for CLS and then each patch.
         """
         x, length = self._tokens(patches, places), patches.shape[1] + 1
-        for number, block in enumerate(self.blocks):
-            cls_only = pool == "cls" and number == self.shape.depth - 1
-            x = block(x, length, None if gates is None else gates[:, number], cls_only)
-        x = x.astype(jnp.float32)
+        x = run_blocks(self.blocks, x, length, gates, cls_only=pool == "cls").astype(jnp.float32)
         kept = x[:, 0] if pool == "cls" else x[:, :length] if pool == "all" else x[:, 1:length]
         return self.norm(kept.mean(axis=1) if pool == "mean" else kept)
 
