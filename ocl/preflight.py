@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ocl.config.schedule import Schedule
-from ocl.config.settings import FINETUNE, NORM_EPSILON, Settings
+from ocl.config.settings import FINETUNE, MAE, NORM_EPSILON, ObjectiveSettings, Settings
 from ocl.config.validate import continue_from, differences, with_fitting_batch
 from ocl.data.dataset import Dataset, Probe
 from ocl.data.examples import Index
@@ -41,6 +41,7 @@ class Inputs:
     def start(cls, settings: Settings, fork: str | None = None) -> "Inputs":
         """The inputs of a new run, with every automatic choice made that needs no device."""
         locate(settings.data.source)
+        _mention_idle_options(settings)
         if fork is not None:
             find_checkpoint(fork)
         name = settings.init if fork is None else fork
@@ -91,6 +92,17 @@ class Inputs:
         )
 
 
+def _mention_idle_options(settings: Settings) -> None:
+    """They are no error, because a study gives the same overrides to every objective that it compares."""
+    objective = settings.objective
+    usual = vars(ObjectiveSettings.defaults(objective.name))
+    idle = [key for key, value in vars(objective).items() if value != usual[key] and not objective.reads(key)]
+    if idle:
+        log.warning("%s does not use %s.", objective.name, ", ".join(f"objective.{key}" for key in idle))
+    if settings.crops_each_view and not settings.data.crop:
+        log.warning("data.crop is off, so objective.separate_crops gives the views no crops of their own.")
+
+
 def _following(settings: Settings, origin: Model | None, name: str | None) -> Settings:
     """What is left automatic follows the weights that the run starts from, which must fit the rest."""
     ours, theirs = settings.flat(), origin.settings() if origin else {}
@@ -118,6 +130,10 @@ def _check_fork(name: str, settings: Settings, schedule: Schedule, dataset: Data
     theirs, ours = record.settings.flat(), settings.flat()
     keys = ["objective.name", "model.positions", *["data.image_size"] * (settings.model.positions == "learned")]
     changed = [key for key in keys if theirs[key] != ours[key]]
+    if settings.head_widths != record.settings.head_widths:
+        changed.append("the projection head")
+    if settings.objective.name == MAE and settings.decoder != record.settings.decoder:
+        changed.append("the decoder")
     if settings.supervised and record.data.get("classes") != list(dataset.source.classes):
         changed.append("the classes")
     if changed:
@@ -127,7 +143,7 @@ def _check_fork(name: str, settings: Settings, schedule: Schedule, dataset: Data
             f"A fork carries on from step {step}, but this run ends at step {schedule.steps}. "
             "Make it longer, or use init= to begin a new schedule from these weights."
         )
-    compared = settings.replace({"model.dtype": settings.model.dtype or record.settings.model.dtype})
+    compared = settings.replace({key: theirs[key] for key in ("model.dtype", "data.on_device") if ours[key] is None})
     changes = "; ".join(differences(record.settings, compared)) or "no setting differs"
     log.info("Forking from step %d of %s: %s.", step, run, changes)
 

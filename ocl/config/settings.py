@@ -31,6 +31,7 @@ MAX_STEPS = 2**31 - 1  # the step counter is an int32
 MAX_BANDS = 1024
 NORM_EPSILON = 1e-6
 RETRY_SECONDS = 30.0
+_LOSS_ROWS = 1024
 OCL, OCL_PLUS, MAE = "ocl", "ocl_plus", "mae"
 FINETUNE, LINEAR = SUPERVISED = ("finetune", "linear")  # the objectives that learn from labels
 
@@ -242,6 +243,12 @@ class Settings:
         return self.contrastive and self.objective.separate_crops
 
     @property
+    def changes_each_view(self) -> bool:
+        """Whether the step makes a picture for each view, by cropping or recolouring."""
+        objective = self.objective
+        return self.contrastive and bool(objective.separate_crops or objective.colour_jitter or objective.greyscale)
+
+    @property
     def input_size(self) -> int:
         """The side of the images that the step gets. Those that it crops come at the scale of evaluation."""
         data = self.data
@@ -267,6 +274,17 @@ class Settings:
     @property
     def contrast_size(self) -> int:
         return self.objective.contrast_size or self.train.batch_size
+
+    @property
+    def loss_rows(self) -> int:
+        """The most rows of the contrastive matrix that a device works on at once."""
+        return min(self.train.microbatch_size or _LOSS_ROWS, _LOSS_ROWS)
+
+    def microbatches(self, devices: int) -> tuple[int, int]:
+        """How many a device's rows make, and their size: as even as can be, and at most `train.microbatch_size`."""
+        rows = self.train.batch_size // devices
+        count = math.ceil(rows / (self.train.microbatch_size or rows))
+        return count, math.ceil(rows / count)
 
     def flat(self) -> dict[str, Any]:
         """The values by dotted key."""

@@ -59,6 +59,8 @@ def _check_mae(settings: Settings) -> None:
     width, _, heads = settings.decoder
     if settings.view_patches == settings.patches:
         raise InputError(f"objective.mask_ratio={settings.objective.mask_ratio} hides no patch for MAE to predict.")
+    if settings.model.patch_size == 1:
+        raise InputError("MAE normalises each patch's pixels, so model.patch_size must be at least 2.")
     if width % heads:
         raise InputError(f"objective.decoder_heads ({heads}) must divide objective.decoder_width ({width}).")
     if width % 4:

@@ -1,8 +1,12 @@
 """Hiding patches, and splitting the rest into two views."""
 
+import math
+
 import jax
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
+
+from ocl.objectives.masks import shuffled_patches
 
 
 def example_keys(
@@ -18,7 +22,15 @@ def batch_key(seed: UInt32[Array, ""] | int, step: Int[Array, ""] | int) -> PRNG
     return example_keys(seed, step, np.array([2**31 - 1]))[0]
 
 
-def split_views(keys: PRNGKeyArray, patches: int, view_patches: int) -> Int[Array, "batch 2 view_patches"]:
-    """Shuffles each image's patches. The first run is view A, the next is view B, and the rest are hidden."""
-    order = jax.vmap(lambda key: jax.random.permutation(key, patches))(keys)
-    return order[:, : 2 * view_patches].reshape(-1, 2, view_patches)
+def split_views(
+    keys: PRNGKeyArray, patches: int, view_patches: int, mask: str = "independent", shared_centre: float = 0.0
+) -> Int[Array, "batch 2 view_patches"]:
+    """Shuffles each image's patches. The first run is view A, the next is view B, and the rest are hidden.
+
+    With a `shared_centre`, that share of both views is the central patches, and only the remainder is disjoint.
+    """
+    central = math.ceil(shared_centre * view_patches)
+    visible = 2 * view_patches - central
+    order = jax.vmap(lambda key: shuffled_patches(key, patches, visible, mask, central))(keys)
+    places = np.r_[:view_patches, :central, view_patches:visible]
+    return (order[:, places] if central else order[:, :visible]).reshape(-1, 2, view_patches)

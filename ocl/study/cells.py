@@ -131,7 +131,7 @@ class Planner:
             images_seen=schedule.steps * settings.train.batch_size,
             learning_rate=schedule.learning_rate,
             tokens_per_view=settings.view_patches + 1,
-            negatives=settings.contrast_size - 1,
+            negatives=(settings.contrast_size - 1) * settings.contrastive,
             flops=schedule.steps * self._step_flops(settings),
             data=data.identity,
         )

@@ -11,8 +11,8 @@ from tests.support.numpy_ocl import MEAN, STD
 def small_settings(*overrides):
     statistics = [f"data.{name}={','.join(map(str, values))}" for name, values in (("mean", MEAN), ("std", STD))]
     sizes = ["model.width=24", "model.heads=3", "model.depth=2", "data.image_size=16", "data.channels=3"]
-    objective = ["objective.mask_ratio=0.25", "objective.temperature=0.07", "train.batch_size=8"]
-    return load_settings("digits", [*sizes, *statistics, *objective, *overrides])
+    statistics.append("data.pixels=picture")
+    return load_settings("digits", [*sizes, *statistics, "train.batch_size=8", *overrides])
 
 
 def small_backbone(settings, dtype="float32", attention="xla"):
@@ -20,9 +20,12 @@ def small_backbone(settings, dtype="float32", attention="xla"):
 
 
 def disturbed_weights(backbone):
+    return disturbed(backbone.initial_weights(0))
+
+
+def disturbed(weights):
     """No bias is zero and no scale is one, so that none of them can be misplaced unnoticed."""
     rng = np.random.default_rng(0)
-    weights = backbone.initial_weights(0)
     return {
         name: (value + 0.1 * rng.standard_normal(value.shape)).astype(np.float32) for name, value in weights.items()
     }
