@@ -59,12 +59,15 @@ def explain(error: BaseException) -> OclError:
             f"The disk or quota is full ({error}). Earlier checkpoints are whole: free some space, and run the same "
             "command again."
         )
-    if "RESOURCE_EXHAUSTED" in str(error) and "memory" in str(error):
-        return InputError(
-            "The step does not fit in a device's memory. Use more devices, or a smaller train.batch_size in a new "
-            f"workdir; `ocl plan` estimates the need. XLA says: {str(error).splitlines()[0]}"
-        )
+    if is_out_of_memory(error):
+        return InputError(f"The work does not fit in a device's memory. XLA says: {str(error).splitlines()[0]}")
     return UnexpectedError(f"{type(error).__name__}: {error}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA files it under RESOURCE_EXHAUSTED or, when a CPU finds out late, under INTERNAL."""
+    text = str(error)
+    return ("RESOURCE_EXHAUSTED" in text and "memory" in text) or "Out of memory allocating" in text
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -40,7 +40,7 @@ class SharedPass:
     ) -> None:
         self.clock, self._devices, self._note = clock, devices, note
         self._reader, self._crop = Reader.of(settings.data), EvalCrop.of(settings.data)
-        self._batch_size = min(settings.train.batch_size, 256 * devices.count)
+        self._batch_size = min(settings.microbatches(devices.count)[1], 256) * devices.count
         self._decoded: dict[int, list[tuple[np.ndarray, Labels]]] = {}
 
         def with_labels(params: Weights, images: Images, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -49,7 +49,8 @@ class SharedPass:
         specs, rows, pixels = (WHOLE, BATCH, BATCH), devices.by_row, self._reader.pixels
         sharded = jax.shard_map(with_labels, mesh=devices.mesh, in_specs=specs, out_specs=BATCH, check_vma=False)
         images = jax.ShapeDtypeStruct((self._batch_size, *[self._crop.size] * 2, pixels.channels), pixels.dtype)
-        jitted = jax.jit(sharded, in_shardings=(devices.everywhere, rows, rows), out_shardings=devices.everywhere)
+        layout = devices.layout(params, settings.train.shard_weights)
+        jitted = jax.jit(sharded, in_shardings=(layout, rows, rows), out_shardings=devices.everywhere)
         self._run = jitted.lower(params, images, jax.ShapeDtypeStruct((self._batch_size,), np.int32)).compile()
 
     def __call__(self, params: Weights, examples: Examples, again: bool = True) -> tuple[np.ndarray, Labels]:

@@ -1,4 +1,4 @@
-"""The sizes of a ViT, and the parameters, operations and memory that follow from them."""
+"""The sizes of a ViT, and the parameters and operations that follow from them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -75,12 +75,6 @@ class ViTShape:
         """
         blocks = (self.depth - 1) * self.block_flops(tokens, tokens) + self.block_flops(outputs, tokens)
         return 2 * self._embed_flops(patches) + 3 * blocks if trained else self._embed_flops(patches) + blocks
-
-    def saved_activations(self, tokens: int) -> int:
-        """Roughly how many values of one sequence the backward pass needs."""
-        # A block keeps two inputs and two outputs of norms, qkv, attention's output, and GELU's input and
-        # output. XLA keeps about four widths more. The last block keeps only what keys and values need.
-        return tokens * self.width * ((self.depth - 1) * (12 + 2 * MLP_RATIO) + 4)
 
     def _embed_flops(self, patches: int) -> int:
         return 2 * patches * self.patch_values * self.width

@@ -77,6 +77,7 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.logs = self.path / "logs"
         self.indexes = self.path / "index"
+        self.compiled = self.path / "compiled"
         self.job = self.path / "job"
         self.stop_request = self.path / "stop-request"
         self.lock = self.path / ".ocl-lock"

@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,28 +10,28 @@ from clu import parameter_overview
 from ocl.cluster.member import Member
 from ocl.config.settings import Settings
 from ocl.config.validate import check_devices
-from ocl.data.loader import batches
-from ocl.data.pixels import PixelFormat
+from ocl.data.resident import choose_on_device
 from ocl.encoders.find import name_of
 from ocl.encoders.load import load_model
 from ocl.errors import InputError
 from ocl.evaluate.monitor import ClassifierMonitor, EncoderMonitor, SharedPass
-from ocl.model.backbone import Backbone
 from ocl.model.flops import step_flops
-from ocl.objectives.base import Batch
 from ocl.objectives.classify import Classifier
-from ocl.objectives.table import OBJECTIVES
+from ocl.objectives.table import objective_of
 from ocl.preflight import Inputs
 from ocl.runs.clock import Clock
-from ocl.runs.console import counted
+from ocl.runs.console import counted, log
 from ocl.runs.damaged import Note
 from ocl.runs.folder import Record, RunFolder, find_checkpoint
 from ocl.runs.stopping import StopRequest
 from ocl.train import mesh, storage
+from ocl.train.compile_cache import compiled_in
 from ocl.train.feed import Feed
 from ocl.train.loop import Loop, Monitor
+from ocl.train.out_of_memory import advice_when_out_of_memory
+from ocl.train.profiler import Profiler
 from ocl.train.reporter import Reporter
-from ocl.train.step import Step, TrainState, make_step
+from ocl.train.step import TrainState, compile_step
 
 
 def connect(member: Member, settings: Settings) -> mesh.Devices:
@@ -59,17 +58,16 @@ class Trainer:
         """Makes the choices that depend on the devices, and checks them. Nothing compiles yet."""
         self._inputs, self._devices, self._clock, self._stop, self._note = inputs, devices, clock, stop, note
         self._neighbours = hosts.count(socket.gethostname())
-        settings = inputs.dataset.settings
-        check_devices(settings, devices.count)
-        chosen = devices.with_choices(settings)
-        # The attention is chosen anew at each start, so it is not recorded.
-        self.settings, settings = chosen.replace({"model.attention": settings.model.attention}), chosen
-        self.backbone = Backbone.of(settings)
-        self.flops = step_flops(settings)
-        self.peak_tflops = settings.log.peak_tflops or mesh.peak_tflops(devices.kind)
-        self._objective = OBJECTIVES[settings.objective.name](
-            settings, self.backbone, len(inputs.dataset.source.classes)
+        check_devices(inputs.dataset.settings, devices.count)
+        chosen = devices.with_choices(inputs.dataset.settings)
+        on_device = choose_on_device(inputs.dataset.train, chosen, accelerated=devices.platform != "cpu")
+        # The attention is chosen anew at each start, so it is not among the settings that the run records.
+        self.settings = inputs.dataset.settings.replace(
+            {"model.dtype": chosen.model.dtype, "data.on_device": on_device}
         )
+        self._objective = objective_of(chosen, len(inputs.dataset.source.classes))
+        self.backbone, self.flops = self._objective.backbone, step_flops(chosen)
+        self.peak_tflops = chosen.log.peak_tflops or mesh.peak_tflops(devices.kind)
 
     def parameter_overview(self) -> str:
         shapes = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in self.backbone.weight_shapes.items()}
@@ -84,18 +82,25 @@ class Trainer:
         reporter: Reporter | None,
     ) -> None:
         settings, devices, clock, inputs = self.settings, self._devices, self._clock, self._inputs
-        steps, rows = range(clock.step, inputs.schedule.steps), devices.own_rows(settings.train.batch_size)
-        # The feed starts first, so that its workers start while the step compiles.
-        workers = devices.choose_workers(settings, self._neighbours)
-        feed = Feed(batches(inputs.dataset.train, settings, steps, rows, workers), devices, clock, self._note)
-        with contextlib.closing(feed):
-            state = devices.replicate(self._first_state(run, record, checkpoint))
+        steps, workers = range(clock.step, inputs.schedule.steps), devices.choose_workers(settings, self._neighbours)
+        with contextlib.ExitStack() as held:
+            held.enter_context(advice_when_out_of_memory(settings, devices))
+            # The feed starts first, so that its workers start while the step compiles.
+            feed = Feed(inputs.dataset.train, settings, steps, devices, workers, clock, self._note)
+            held.callback(feed.close)
+            if profiler := self._profiler(run, steps) if reporter else None:
+                held.callback(profiler.close)
+            state = self._first_state(run, record, checkpoint)
             if saver and record.parent and checkpoint is None:  # the parent may prune its checkpoint, or move
                 with clock.during("saving"):
                     saver.save(state, clock.step, milestone=False)
-            with clock.during("compiling"):
-                step, monitor = self._compile(state), self._monitor(state, scores=reporter is not None)
-            loop = Loop(settings, inputs.schedule, devices, step, feed, monitor, clock, self._stop, saver, reporter)
+            state = devices.place(state, devices.layout(state, settings.train.shard_weights))
+            with clock.during("compiling"), compiled_in(run.compiled):
+                step = compile_step(self._objective, devices, inputs.schedule, state)
+                monitor = self._monitor(state, scores=reporter is not None)
+            loop = Loop(
+                settings, inputs.schedule, devices, step, feed, monitor, clock, self._stop, saver, reporter, profiler
+            )
             has_baseline = bool(inputs.schedule.monitor_every) and not settings.supervised
             loop.run(state, monitor_first=has_baseline and clock.step == record.first_step)
 
@@ -111,14 +116,13 @@ class Trainer:
         model = load_model(name_of(parent), self.settings.model.heads)
         return TrainState.fresh(self._objective.initial_params(model.weights_for(self.backbone.shape)))
 
-    def _compile(self, state: TrainState) -> Step:
-        size, shape = self.settings.train.batch_size, self.backbone.shape
-        spec: Any = jax.ShapeDtypeStruct
-        pixels = PixelFormat.of(self.settings.data)
-        images = spec((size, shape.image_size, shape.image_size, shape.channels), pixels.dtype)
-        batch, votes = Batch(images, spec((size,), np.int32)), spec((self._devices.count,), np.bool_)
-        step = make_step(self._objective, self._devices, self._inputs.schedule)
-        return step.lower(state, batch, spec((), np.uint32), votes).compile()
+    def _profiler(self, run: RunFolder, steps: range) -> Profiler | None:
+        first = self.settings.log.profile_at_step
+        if first and first - 1 not in steps:
+            log.warning(
+                "No trace: log.profile_at_step is %d, and steps %d to %d are left.", first, steps.start + 1, steps.stop
+            )
+        return Profiler(first, run.tensorboard) if first else None
 
     def _monitor(self, state: TrainState, scores: bool) -> Monitor | None:
         probe, objective = self._inputs.probe, self._objective

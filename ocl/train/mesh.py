@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ocl.config.settings import Settings
+from ocl.config.settings import MAE, Settings
 from ocl.errors import InputError
 
-BATCH = PartitionSpec("batch")
+AXIS = "batch"
+BATCH = PartitionSpec(AXIS)
 WHOLE = PartitionSpec()
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first name found in a device's kind applies.
@@ -56,12 +58,13 @@ class Devices:
         shares = collections.Counter(device.process_index for device in ordered)
         if len(set(shares.values())) > 1:
             raise InputError(f"Every process needs the same number of devices, but they have {list(shares.values())}.")
-        self.mesh = Mesh(np.array(ordered), ("batch",))
+        self.mesh = Mesh(np.array(ordered), (AXIS,))
         self.by_row = NamedSharding(self.mesh, BATCH)
         self.everywhere = NamedSharding(self.mesh, WHOLE)
         self.count, self.processes = len(ordered), len(shares)
         self.platform: str = ordered[0].platform
         self.kind: str = ordered[0].device_kind
+        self._gather = jax.jit(lambda array: array, out_shardings=self.everywhere)
         self._first_local = next(device for device in ordered if device.process_index == jax.process_index())
 
     def own_rows(self, batch_size: int) -> range:
@@ -74,7 +77,38 @@ class Devices:
 
     def replicate(self, tree: Any) -> Any:
         """Arrays that every host holds a copy of, on every device."""
-        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.everywhere, lambda _: x), tree)
+        return self.place(tree, self.layout(tree, sharded=False))
+
+    def layout(self, tree: Any, sharded: bool) -> Any:
+        """Each array's sharding. A matrix is cut along the first axis that the devices divide; the rest stay whole."""
+
+        def of(array: Any) -> NamedSharding:
+            is_cut = sharded and self.count > 1 and array.ndim > 1
+            axes = [axis for axis, length in enumerate(array.shape) if is_cut and length % self.count == 0]
+            return NamedSharding(self.mesh, PartitionSpec(*[None] * axes[0], AXIS)) if axes else self.everywhere
+
+        return jax.tree.map(of, tree)
+
+    def place(self, tree: Any, layout: Any) -> Any:
+        """Arrays that every host holds a copy of, laid out on the devices."""
+        return jax.tree.map(lambda x, at: jax.make_array_from_callback(x.shape, at, x.__getitem__), tree, layout)
+
+    def collect(self, tree: Any) -> Any:
+        """Sharded arrays, whole and on the first host. Every process must call it, and the others get nothing.
+
+        They go one at a time, since no device need have room for them all.
+        """
+
+        def whole(array: jax.Array) -> np.ndarray | None:
+            gathered = self._gather(array).block_until_ready()
+            return np.asarray(gathered) if jax.process_index() == 0 else None
+
+        return jax.tree.map(whole, tree)
+
+    def memory(self) -> int:
+        """The bytes that JAX may use on a device. CPU devices share the host's."""
+        limit = (self._first_local.memory_stats() or {}).get("bytes_limit")
+        return limit or psutil.virtual_memory().total * self.processes // self.count
 
     def with_choices(self, settings: Settings) -> Settings:
         """The settings with the dtype and the attention that suit these devices, where they are not given."""
@@ -85,10 +119,13 @@ class Devices:
         return settings.model.dtype or ("float32" if self.platform == "cpu" else "bfloat16")
 
     def choose_attention(self, settings: Settings) -> str:
-        features = settings.model.width // settings.model.heads
+        sizes = [settings.model.width // settings.model.heads]
+        if settings.objective.name == MAE:
+            sizes.append(settings.decoder[0] // settings.decoder[2])
         major, dot, _ = str(getattr(self._first_local, "compute_capability", "")).partition(".")
         is_ampere_or_later = self.platform == "gpu" and bool(dot) and int(major) >= 8
-        fits = is_ampere_or_later and settings.model.dtype == "bfloat16" and features % 8 == 0 and features <= 128
+        fits = is_ampere_or_later and settings.model.dtype == "bfloat16"
+        fits = fits and all(size % 8 == 0 and size <= 128 for size in sizes)
         if settings.model.attention == "cudnn" and not fits:
             raise InputError(
                 "model.attention=cudnn needs an NVIDIA GPU from Ampere on, model.dtype=bfloat16, and heads whose "

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from ocl.config.schedule import due
 from ocl.config.settings import Settings
 from ocl.runs.clock import Clock, seconds_left
-from ocl.runs.console import ProgressDisplay
+from ocl.runs.console import ProgressDisplay, log
 from ocl.runs.metrics import MetricsLog
+
+_JUDGED_AFTER_SECONDS = 20.0
+_STARVED = 0.1  # the share of training time
 
 
 class Reporter:
@@ -15,6 +18,8 @@ class Reporter:
         self._metrics, self._display = metrics, display
         self._first_step = self._row_step = clock.step
         self._row_seconds = 0.0
+        self._under_way: Mapping[str, float] | None = None  # the times at the first step, by when workers have started
+        self._warned = False
 
     def report(self, step: int, values: Mapping[str, float], scores: Mapping[str, float]) -> None:
         """`values` are the step's own, and `scores` the monitor's if it ran."""
@@ -30,3 +35,16 @@ class Reporter:
             row |= scores
             self._metrics.write(row)
         self._display.update(step, seconds_left(seconds, step - self._first_step, self._steps - step), row)
+        if step > self._first_step and not self._warned:
+            self._check_input(seconds)
+
+    def _check_input(self, seconds: Mapping[str, float]) -> None:
+        self._under_way = self._under_way or seconds
+        waited, worked = (seconds[phase] - self._under_way[phase] for phase in ("input", "steps"))
+        if waited + worked >= _JUDGED_AFTER_SECONDS and waited > _STARVED * (waited + worked):
+            self._warned = True
+            log.warning(
+                "The devices wait for input %.0f%% of the time. Give the job more cores, or train from a smaller copy "
+                "of the images (`ocl data pack`). `ocl bench` measures the input and the step apart.",
+                100 * waited / (waited + worked),
+            )

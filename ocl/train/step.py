@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int
 
 from ocl.config.schedule import Schedule
+from ocl.data.pixels import PixelFormat
 from ocl.model.backbone import Weights
-from ocl.objectives.base import Batch, Context, Objective, Parts
-from ocl.objectives.views import batch_key, example_keys
-from ocl.train.mesh import BATCH, WHOLE, Devices
+from ocl.objectives.base import Batch, Objective, Parts
+from ocl.train.gradients import Seed, loss_and_gradients
+from ocl.train.mesh import Devices
 from ocl.train.optimisers import OPTIMISERS
 
 
@@ -35,38 +36,27 @@ class Outputs(NamedTuple):
     loss: Float[Array, ""]
     grad_norm: Float[Array, ""]  # before clipping
     learning_rate: Float[Array, ""]
-    stop: Bool[Array, ""]  # whether any process voted to stop
+    vote: Int[Array, ""]  # the strongest that any process passed in
 
 
-Seed = UInt32[Array, ""]
-Step = Callable[[TrainState, Batch, Seed, Bool[Array, " devices"]], tuple[TrainState, Outputs]]
+Step = Callable[[TrainState, Batch, Seed, Int[Array, " devices"]], tuple[TrainState, Outputs]]
+
+# With its own matmul kernels in the place of cuBLAS, XLA is no faster on a ViT, and needs more memory.
+GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
-def batch_loss(
-    objective: Objective, devices: Devices, params: Weights, batch: Batch, seed: Seed, step: Int[Array, ""]
-) -> tuple[Float[Array, ""], Parts]:
-    """Each device encodes its own rows, so only outputs and gradients pass between devices, unless inputs are mixed."""
+def compile_step(objective: Objective, devices: Devices, schedule: Schedule, state: TrainState) -> Any:
+    """The compiled `Step`: one update on the objective's loss. It consumes the state that it is given.
 
-    def forward(params: Weights, inputs: Any, rows: Int[Array, " batch"], seed: Seed, step: Array) -> Any:
-        return objective.forward(params, inputs, example_keys(seed, step, rows))
-
-    # cuDNN's attention has no rule for the check of varying axes.
-    specs = (WHOLE, BATCH, BATCH, WHOLE, WHOLE)
-    sharded = jax.shard_map(forward, mesh=devices.mesh, in_specs=specs, out_specs=BATCH, check_vma=False)
-    inputs = objective.inputs(batch, batch_key(seed, step))
-    return objective.loss(params, sharded(params, inputs, jnp.arange(len(batch.images)), seed, step), Context())
-
-
-def make_step(objective: Objective, devices: Devices, schedule: Schedule) -> Any:
-    """The jitted `Step`: one update on the objective's loss. It consumes the state that it is given."""
-    train, peak = objective.settings.train, schedule.learning_rate
+    Only the shapes of `state` are read here.
+    """
+    settings, train, peak = objective.settings, objective.settings.train, schedule.learning_rate
     final = min(objective.final_rate, peak)
     rate_at = optax.warmup_cosine_decay_schedule(0.0, peak, schedule.warmup_steps, schedule.steps, final)
 
-    def step(state: TrainState, batch: Batch, seed: Seed, votes: Bool[Array, " devices"]) -> tuple[TrainState, Outputs]:
-        (loss, measured), grads = jax.value_and_grad(batch_loss, argnums=2, has_aux=True)(
-            objective, devices, state.params, batch, seed, state.step
-        )
+    def step(state: TrainState, batch: Batch, seed: Seed, votes: Int[Array, " devices"]) -> tuple[TrainState, Outputs]:
+        progress = state.step / max(schedule.steps - 1, 1)
+        loss, grads, measured = loss_and_gradients(objective, devices, state.params, batch, seed, state.step, progress)
         grads = {
             part: {name: grad for name, grad in named.items() if objective.rate_scale(part, name)}
             for part, named in grads.items()
@@ -74,10 +64,19 @@ def make_step(objective: Objective, devices: Devices, schedule: Schedule) -> Any
         grad_norm, rate = optax.tree.norm(grads), jnp.asarray(rate_at(state.step))
         if train.clip_norm is not None:
             grads = optax.tree.scale(jnp.minimum(1.0, train.clip_norm / grad_norm), grads)
-        return _updated(objective, state, grads, rate, measured), Outputs(loss, grad_norm, rate, votes.any())
+        return _updated(objective, state, grads, rate, measured), Outputs(loss, grad_norm, rate, votes.max())
 
-    whole, rows = devices.everywhere, devices.by_row
-    return jax.jit(step, in_shardings=(whole, rows, whole, rows), out_shardings=whole, donate_argnums=0)
+    whole, rows, layout = devices.everywhere, devices.by_row, devices.layout(state, train.shard_weights)
+    jitted = jax.jit(step, in_shardings=(layout, rows, whole, rows), out_shardings=(layout, whole), donate_argnums=0)
+    spec: Any = jax.ShapeDtypeStruct
+    pixels, size = PixelFormat.of(settings.data), settings.input_size
+    images = spec((train.batch_size, size, size, pixels.channels), pixels.dtype)
+    batch, shapes = (
+        Batch(images, spec((train.batch_size,), np.int32)),
+        jax.tree.map(lambda x: spec(x.shape, x.dtype), state),
+    )
+    lowered = jitted.lower(shapes, batch, spec((), np.uint32), spec((devices.count,), np.int32))
+    return lowered.compile(GPU_OPTIONS if devices.platform == "gpu" else None)
 
 
 def _updated(objective: Objective, state: TrainState, grads: Parts, rate: Array, measured: Parts) -> TrainState:

@@ -1,7 +1,7 @@
 """Writing and reading the training state with Orbax.
 
-Every device holds the whole state, so one process writes it, from host memory, while training goes on. A
-checkpoint therefore knows nothing of the devices that made it, and no save waits on another host.
+One process writes the whole state, from host memory, while training goes on. A checkpoint therefore knows nothing
+of the devices that made it, and no write waits on another host.
 """
 
 import functools

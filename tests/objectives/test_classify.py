@@ -13,7 +13,7 @@ from ocl.objectives.base import Batch
 from ocl.objectives.classify import FineTuning, LinearProbe
 from ocl.objectives.mixing import Mix, erase, smooth_targets
 from ocl.train.mesh import Devices
-from ocl.train.step import TrainState, make_step
+from ocl.train.step import TrainState, compile_step
 from tests.support.images import tile
 from tests.support.models import (
     disturbed_weights,
@@ -41,10 +41,10 @@ def objective_of(kind, *overrides):
 
 def trained(objective, params, steps, devices=1):
     devices = Devices(jax.devices()[:devices])
-    step = make_step(objective, devices, Schedule.of(objective.settings, 100))
     state, batch = devices.replicate(TrainState.fresh(params)), Batch(devices.shard(IMAGES), devices.shard(LABELS))
+    step = compile_step(objective, devices, Schedule.of(objective.settings, 100), state)
     for _ in range(steps):
-        state, outputs = step(state, batch, np.uint32(0), devices.shard(np.zeros(devices.count, bool)))
+        state, outputs = step(state, batch, np.uint32(0), devices.shard(np.zeros(devices.count, np.int32)))
     return jax.device_get((state, outputs))
 
 

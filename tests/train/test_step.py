@@ -1,52 +1,12 @@
-import functools
-import re
-
 import jax
 import numpy as np
 import pytest
 
-from ocl.config.schedule import Schedule
 from ocl.errors import InputError
-from ocl.objectives.base import Batch
-from ocl.objectives.ocl import OccludedContrast
 from ocl.train.mesh import Devices, peak_tflops
-from ocl.train.step import TrainState, batch_loss, make_step
-from tests.support.models import disturbed_weights, pictures, relative_error, small_backbone, small_settings
-
-SEED = np.uint32(3)
-
-
-class Case:
-    def __init__(self, devices, *overrides):
-        self.settings = small_settings(*overrides)
-        self.devices = Devices(jax.devices()[:devices])
-        self.objective = OccludedContrast(self.settings, small_backbone(self.settings))
-        self.params = {"encoder": disturbed_weights(self.objective.backbone)}
-        size, loss = self.settings.train.batch_size, functools.partial(batch_loss, self.objective, self.devices)
-        self.batch = Batch(self.devices.shard(pictures(size)), self.devices.shard(np.zeros(size, np.int32)))
-        self._gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))
-        self.step = make_step(self.objective, self.devices, Schedule.of(self.settings, 100))
-        self.votes = self.devices.shard(np.zeros(devices, bool))
-
-    def loss_and_gradients(self, params, step=0):
-        (loss, _), gradients = jax.device_get(self._gradients(self.devices.replicate(params), self.batch, SEED, step))
-        return loss, gradients["encoder"]
-
-    def state(self):
-        return self.devices.replicate(TrainState.fresh(self.params))
-
-
-@pytest.mark.parametrize("contrast_size", ["none", 2, 8])
-def test_one_and_four_devices_give_the_same_loss_and_gradients(contrast_size):
-    cases = [Case(count, "train.batch_size=16", f"objective.contrast_size={contrast_size}") for count in (1, 4)]
-    (loss, gradients), (sharded_loss, sharded) = (case.loss_and_gradients(case.params, step=5) for case in cases)
-    errors = [
-        relative_error(sharded_loss, loss),
-        *(relative_error(sharded[name], gradients[name]) for name in gradients),
-    ]
-    print("largest error", max(errors))
-    assert len(cases[1].batch.images.sharding.device_set) == 4
-    assert max(errors) < 1e-5
+from ocl.train.step import GPU_OPTIONS
+from tests.support.models import relative_error, small_settings
+from tests.support.steps import SEED, Case
 
 
 @pytest.mark.parametrize("clip_norm", ["none", 0.01])
@@ -58,6 +18,7 @@ def test_updates_are_adamw_with_warm_up_and_cosine_decay(clip_norm):
     for step, rate in enumerate([0, 0.005, 0.01, 0.0075, 0.0025]):
         before = jax.tree.map(np.array, state.params)
         loss, gradients = case.loss_and_gradients(before, step)
+        gradients = gradients["encoder"]
         norm = np.sqrt(sum((gradient.astype(float) ** 2).sum() for gradient in gradients.values()))
         state, outputs = case.step(state, case.batch, SEED, case.votes)
         assert np.array(outputs[:3]) == pytest.approx(np.array([loss, norm, rate]), 1e-5)
@@ -71,17 +32,19 @@ def test_updates_are_adamw_with_warm_up_and_cosine_decay(clip_norm):
                 np.testing.assert_allclose(state.params["encoder"][name], weight - rate * (adam + decay), atol=2e-5)
 
 
-def test_the_step_consumes_its_state_and_moves_no_images_between_devices():
-    case = Case(4)
+def test_the_step_consumes_its_state_and_gives_the_strongest_vote():
+    case = Case(4, "model.depth=1")
     state = case.state()
-    compiled = case.step.lower(state, case.batch, SEED, case.votes).compile()
-    moved = [line for line in compiled.as_text().splitlines() if re.search(r" (all-\w+|collective-\w+)\(", line)]
-    assert any("all-reduce" in line for line in moved)
-    assert not any(re.search(r"u8\[|\[\d+,7,24\]", line) for line in moved)
-
-    _, outputs = compiled(state, case.batch, SEED, case.devices.shard(np.array([False, False, True, False])))
-    assert outputs.stop
+    _, outputs = case.step(state, case.batch, SEED, case.devices.shard(np.array([0, 1, 2, 0], np.int32)))
+    assert outputs.vote == 2
     assert all(array.is_deleted() for array in jax.tree.leaves(state))
+
+
+def test_xla_knows_the_options_that_gpus_get():
+    lowered = jax.jit(lambda x: x + 1).lower(1.0)
+    assert lowered.compile(GPU_OPTIONS)(1.0) == 2
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_no_such_option"):
+        lowered.compile({"xla_gpu_no_such_option": False})
 
 
 def test_the_cpu_gets_float32_and_plain_attention():
