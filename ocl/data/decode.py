@@ -59,13 +59,18 @@ def _decode(contents: bytes | np.ndarray) -> Picture:
     if contents.startswith(rasters.NPY):
         return rasters.read_npy(contents)
     if contents.startswith(rasters.TIFF) and (found := rasters.read_tiff(contents)):
-        return _turned(*found)
+        return turned(*found)
     image = open_image(contents)
     if rasters.is_deep_png(contents):  # Pillow keeps only the upper byte of its colours
-        return _turned(rasters.read_png(contents), _orientation(image))
-    with _LARGE_AT_ONCE if image.width * image.height > _LARGE else contextlib.nullcontext():
+        return turned(rasters.read_png(contents), orientation_of(image))
+    with room_for(image.width * image.height):
         image.load()
         return from_pillow(image)
+
+
+def room_for(pixels: int) -> contextlib.AbstractContextManager[object]:
+    """To be held while an image of this size is decoded."""
+    return _LARGE_AT_ONCE if pixels > _LARGE else contextlib.nullcontext()
 
 
 def open_image(contents: bytes) -> Image.Image:
@@ -89,11 +94,11 @@ def from_pillow(image: Image.Image) -> Picture:
 
 
 def upright(image: Image.Image) -> Image.Image:
-    turn = _TURNS.get(_orientation(image))
+    turn = _TURNS.get(orientation_of(image))
     return image if turn is None else image.transpose(turn)
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     """Reads one tag and no other: `ImageOps.exif_transpose` rewrites them all, and fails on any that is malformed."""
     try:
         return int(image.getexif()[ExifTags.Base.Orientation])
@@ -101,7 +106,7 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _turned(raster: Raster, orientation: int) -> Raster:
+def turned(raster: Raster, orientation: int) -> Raster:
     if orientation in (5, 6, 7, 8):
         raster = raster.swapaxes(0, 1)
     return raster[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]

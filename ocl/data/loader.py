@@ -1,5 +1,6 @@
 """A host's share of each training batch, through Grain."""
 
+import functools
 import itertools
 import multiprocessing
 import os
@@ -11,14 +12,16 @@ from multiprocessing import resource_tracker
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Float, Int, Shaped
 
 from ocl.config.settings import FINETUNE, Settings
 from ocl.data import augment
+from ocl.data.decode import decode
 from ocl.data.examples import Examples
 from ocl.data.order import AUGMENT, batch_positions, stand_ins, uniforms
 from ocl.data.reading import Damage, Reader
-from ocl.data.transforms import DRAWS, training_crop
+from ocl.data.reduced import is_reduced, reduced_crop
+from ocl.data.transforms import DRAWS, Pixels, training_crop
 from ocl.errors import InputError, OclError
 from ocl.runs.stopping import SIGNALS
 
@@ -36,26 +39,31 @@ def load_rows(examples: Examples, settings: Settings, step: int, rows: range) ->
     """Some rows of the global batch that follows `step` finished steps."""
     seed, reader = settings.seed, Reader.of(settings.data)
     positions = batch_positions(seed, step, settings.train.batch_size, len(examples))
-    images, labels, damaged = [], [], []
+    size, format, damaged = settings.input_size, reader.pixels, []
+    images, labels = np.empty((len(rows), size, size, format.channels), format.dtype), np.empty(len(rows), np.int32)
 
     def candidates(row: int) -> Iterator[int]:
         yield int(positions[row])
         yield from stand_ins(seed, step, row, positions, len(examples))
 
-    for row, draws in zip(rows, uniforms(seed, step, rows, DRAWS), strict=True):
+    def crop(draws: Float[np.ndarray, " draws"], image: bytes | np.ndarray) -> Pixels:
+        if is_reduced(settings):
+            return reduced_crop(image, draws, settings, format)
+        return training_crop(format.conform(decode(image)), draws, settings)
+
+    for at, (row, draws) in enumerate(zip(rows, uniforms(seed, step, rows, DRAWS), strict=True)):
         for position in candidates(row):
-            found = reader.read(examples, position)
+            found = reader.read_with(functools.partial(crop, draws), examples, position)
             if not isinstance(found, Damage):
                 break
             damaged.append(found)
         else:
             raise InputError(f"Hardly any image of {settings.data.source} can be used. {': '.join(damaged[-1])}.")
-        images.append(training_crop(found[0], draws, settings))
-        labels.append(found[1])
+        images[at], labels[at] = found
     if settings.objective.name == FINETUNE and (magnitude := settings.finetune.rand_augment):
-        pairs = zip(images, uniforms(seed, step, rows, augment.DRAWS, AUGMENT), strict=True)
-        images = [augment.rand_augment(image, draws, magnitude, reader.pixels) for image, draws in pairs]
-    return Rows(np.stack(images), np.array(labels, np.int32), damaged)
+        for at, draws in enumerate(uniforms(seed, step, rows, augment.DRAWS, AUGMENT)):
+            images[at] = augment.rand_augment(images[at], draws, magnitude, format)
+    return Rows(images, labels, damaged)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from ocl.config.settings import RETRY_SECONDS, DataSettings
 from ocl.data.decode import decode
 from ocl.data.examples import Example, Examples
@@ -59,10 +61,16 @@ class Reader:
         return cls(PixelFormat.of(data), data.retry_seconds)
 
     def read(self, examples: Examples, position: int) -> tuple[Picture, int] | Damage:
-        """The picture and its label. Training, evaluation and embedding all read through this."""
+        """The whole picture and its label."""
+        return self.read_with(lambda image: self.pixels.conform(decode(image)), examples, position)
+
+    def read_with(
+        self, decoder: Callable[[bytes | np.ndarray], Result], examples: Examples, position: int
+    ) -> tuple[Result, int] | Damage:
+        """What `decoder` makes of the file, and its label. Training, evaluation and embedding all read through this."""
         try:
             example = fetch(examples, position, self.retry_seconds)
-            return self.pixels.conform(decode(example.image)), example.label
+            return decoder(example.image), example.label
         except DamagedError as error:
             return Damage(examples.path(position), str(error))
 

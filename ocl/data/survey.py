@@ -13,6 +13,7 @@ from ocl.data.decode import decode
 from ocl.data.examples import Examples, spread
 from ocl.data.pixels import BANDS, PICTURE, Picture, PixelFormat, as_raster, can_be_picture, describe, with_gaps
 from ocl.data.reading import fetch, in_threads
+from ocl.data.reduced import FULL, REDUCED
 from ocl.errors import DamagedError, InputError
 from ocl.runs.console import log
 
@@ -71,7 +72,7 @@ class _Look(NamedTuple):
 
 
 def with_pixel_format(settings: Settings, examples: Examples) -> Settings:
-    """The settings with `data.pixels`, `channels`, `mean` and `std` chosen, if the images fit them."""
+    """The settings with `data.pixels`, `channels`, `mean`, `std` and `decode` chosen, if the images fit them."""
     data, sample = settings.data, spread(examples, SAMPLE)
     found = list(in_threads(lambda position: _look(sample, position, data), range(len(sample))))
     looks = [look for look in found if isinstance(look, _Look)]
@@ -87,7 +88,8 @@ def with_pixel_format(settings: Settings, examples: Examples) -> Settings:
         fitting = [look for look in looks if look.bands == channels]
     if len(fitting) < (1 - _STRAYS) * len(looks):
         raise InputError(_misfit(data, looks, "grey or RGB pictures" if kind == PICTURE else f"{channels} bands"))
-    settings = settings.replace({"data.pixels": kind})
+    decoding = data.decode or (REDUCED if kind == PICTURE else FULL)
+    settings = settings.replace({"data.pixels": kind, "data.decode": decoding})
     if kind == PICTURE:
         return with_statistics(settings, channels)
     return with_statistics(settings, channels, sum((look.moments for look in fitting if look.moments), Moments()))

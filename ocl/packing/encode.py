@@ -45,7 +45,8 @@ def encoded(picture: Picture, original_format: str, quality: int) -> bytes:
         values, layout = (picture, "contig") if picture.shape[2] > 1 else (picture[..., 0], None)
         tifffile.imwrite(buffer, values, photometric="minisblack", planarconfig=layout, metadata=None)
     elif original_format in _LOSSY:
-        picture.save(buffer, "JPEG", quality=quality)
+        # Restart markers change no pixel, and let training decode only the blocks under its crop.
+        picture.save(buffer, "JPEG", quality=quality, restart_marker_blocks=1)
     else:
         picture.save(buffer, "PNG", compress_level=3)
     return buffer.getvalue()
