@@ -2,6 +2,7 @@
 
     python benchmarks/step.py                                       ViT-B/16 at batch 512: for a GPU
     python benchmarks/step.py vit_l16 train.batch_size=256
+    python benchmarks/step.py vit_b16 model.attention=pallas model.fusions=pallas
     python benchmarks/step.py cifar10 train.batch_size=64           small enough for a CPU
 
 A step is the masks, both views' forward and backward passes, the loss and AdamW, on images that are already
@@ -22,11 +23,13 @@ from jaxtyping import UInt8
 
 from ocl.config.recipes import load_settings
 from ocl.config.schedule import Schedule
-from ocl.config.settings import Settings
+from ocl.config.settings import ObjectiveSettings, Settings
 from ocl.data.survey import with_statistics
 
 Result = dict[str, Any]
 WARM_UP_STEPS, ROUNDS = 4, 5
+_PEER_READS = ("mask_ratio", "kappa", "temperature", "contrast_size")
+_PLAIN = {key: value for key, value in vars(ObjectiveSettings()).items() if key not in _PEER_READS}
 
 
 def random_images(settings: Settings) -> UInt8[np.ndarray, "batch size size 3"]:
@@ -55,28 +58,17 @@ def measure(step: Callable[[], Any], batch_size: int, steps: int) -> Result:
 def time_ocl(settings: Settings, steps: int) -> Result:
     import jax
 
-    from ocl.model.backbone import Backbone
-    from ocl.objectives.base import Batch
-    from ocl.objectives.table import OBJECTIVES
     from ocl.train.mesh import Devices
-    from ocl.train.step import TrainState, make_step
+    from ocl.train.synthetic import SyntheticStep
 
-    devices = Devices(jax.devices()[:1])
+    devices, began = Devices(jax.devices()[:1]), time.perf_counter()
     settings = devices.with_choices(settings)
-    objective = OBJECTIVES[settings.objective.name](settings, Backbone.of(settings))
-    update = make_step(objective, devices, Schedule.of(settings, 1000 * settings.train.batch_size))
-    state = devices.replicate(TrainState.fresh(objective.initial_params()))
-    batch = Batch(devices.shard(random_images(settings)), devices.shard(np.zeros(settings.train.batch_size, np.int32)))
-    inputs = batch, devices.replicate(np.uint32(0)), devices.shard(np.zeros(1, bool))
-
-    def step() -> Any:
-        nonlocal state
-        state, outputs = update(state, *inputs)
-        return outputs.loss
-
+    step = SyntheticStep(settings, devices, Schedule.of(settings, 1000 * settings.train.batch_size))
+    compiling = time.perf_counter() - began
     result = measure(step, settings.train.batch_size, steps)
     peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     return result | {
+        "first_step_s": result["first_step_s"] + compiling,
         "peak_gib": peak and peak / 2**30,
         "device": devices.kind,
         "platform": devices.platform,
@@ -108,12 +100,15 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args()
     settings = with_statistics(load_settings(arguments.recipe, ["train.batch_size=512", *arguments.overrides]), 3)
+    if settings.used() != settings.replace({f"objective.{key}": value for key, value in _PLAIN.items()}).used():
+        parser.error("The peer has only the paper's objective, with none of its options.")
 
     ours = alone(time_ocl, settings, arguments.steps)
     peer = alone(time_peer, settings, arguments.steps, ours["platform"], ours["dtype"])
     ratio = ours["images_per_second"] / peer["images_per_second"]
+    memory_ratio = ours["peak_gib"] and ours["peak_gib"] / peer["peak_gib"]
     if arguments.json:
-        print(json.dumps({"ratio": ratio, "ocl": ours, "peer": peer}, indent=2))
+        print(json.dumps({"ratio": ratio, "memory_ratio": memory_ratio, "ocl": ours, "peer": peer}, indent=2))
         return
     print(f"{arguments.recipe}, batch {settings.train.batch_size}, {ours['dtype']}, on {ours['device']}")
     for name, side in {"ocl": ours, "timm + torch.compile": peer}.items():

@@ -19,6 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command(context_settings=TAKES_SETTINGS)(training.pretrain)
+app.command(context_settings=TAKES_SETTINGS)(planning.bench)
 app.command(context_settings=TAKES_SETTINGS)(planning.plan)
 app.command(context_settings=TAKES_SETTINGS)(training.preview)
 app.command()(training.recipes)

@@ -41,16 +41,19 @@ def preview(
     out: Annotated[Path, typer.Option(metavar="PNG", help="The picture to write.")],
     overrides: Overrides = None,
     count: Annotated[int, typer.Option(min=1, max=256, help="How many images to show.")] = 8,
+    workdir: Annotated[
+        str | None, typer.Option(metavar="DIR[@STEP]", help="For MAE: the run whose weights make the reconstructions.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Draw the first training images beside their two views."""
+    """Draw the first training images beside their two views, or beside MAE's reconstructions."""
     from ocl.config.recipes import load_settings
 
     with standard_output_kept_clear():
         settings = load_settings(recipe, overrides or [])
     from ocl.preview import preview as draw
 
-    drawn = draw(settings, out.expanduser(), count)
+    drawn = draw(settings, out.expanduser(), count, workdir)
     print_json({"out": str(out), "images": drawn}) if json else print(f"Drew {drawn} images and their views in {out}")
 
 

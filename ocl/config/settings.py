@@ -276,6 +276,14 @@ class Settings:
         return self.objective.contrast_size or self.train.batch_size
 
     @property
+    def suits_cudnn(self) -> bool:
+        """Whether its fused attention takes this dtype and these heads, those of any decoder included."""
+        sizes = [self.model.width // self.model.heads]
+        if self.objective.name == MAE:
+            sizes.append(self.decoder[0] // self.decoder[2])
+        return self.model.dtype == "bfloat16" and all(size % 8 == 0 and size <= 128 for size in sizes)
+
+    @property
     def loss_rows(self) -> int:
         """The most rows of the contrastive matrix that a device works on at once."""
         return min(self.train.microbatch_size or _LOSS_ROWS, _LOSS_ROWS)

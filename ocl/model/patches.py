@@ -1,5 +1,6 @@
 """Images as sequences of normalised patches."""
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -12,6 +13,11 @@ def patchify(images: Shaped[Array, "batch size size channels"], size: int) -> Sh
     batch, height, width, channels = images.shape
     tiles = images.reshape(batch, height // size, size, width // size, size * channels)
     return tiles.swapaxes(2, 3).reshape(batch, -1, size * size * channels)
+
+
+def unpatchify(patches: Shaped[Array, "batch patches values"], size: int) -> Shaped[Array, "batch size size channels"]:
+    batch, grid = len(patches), math.isqrt(patches.shape[1])
+    return patches.reshape(batch, grid, grid, size, -1).swapaxes(2, 3).reshape(batch, grid * size, grid * size, -1)
 
 
 def unit_scale(pixels: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:

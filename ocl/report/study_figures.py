@@ -11,6 +11,7 @@ from jaxtyping import Float
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
 
 from ocl.report.page import panels
 from ocl.runs.files import read_rows
@@ -21,13 +22,20 @@ from ocl.study.results import METRICS, metrics_of
 _MOST_PAIRS = 6
 _DISTINCT_COLOURS = 7
 _LEGEND_ROWS = 14
+_LENGTHS = ("train.epochs", "train.steps")
 _MARKERS, _DASHES = "os^DvPX*<>ph", ("-", "--", ":", "-.")
 
 
 def study_figures(analysis: Analysis) -> dict[str, Figure]:
     if not any(result.scores for result in analysis.results):
         return {}
-    drawers = {"heat_map": _heat_map, "interaction": _interaction, "cost": _cost, "curves": _curves}
+    drawers = {
+        "heat_map": _heat_map,
+        "interaction": _interaction,
+        "cost": _cost,
+        "compute": _compute,
+        "curves": _curves,
+    }
     return {name: draw(analysis) for name, draw in drawers.items()}
 
 
@@ -144,6 +152,29 @@ def _cost(analysis: Analysis) -> Figure:
             axis.errorbar(*points[cell.name], summary[metric]["std"], elinewidth=0.8, **_look(study, cell))
         axis.set(xlabel="device-hours of training steps", title=f"{METRICS[metric]}, top-1 (%)")
         axis.set_xlim(0, 1.08 * max((hours for hours, _ in points.values()), default=1) or 1)
+        axis.locator_params(axis="x", nbins=5)
+    _legend(figure, study, lines=False)
+    return figure
+
+
+def _compute(analysis: Analysis) -> Figure:
+    """Cells that differ only in their length are joined."""
+    study, metrics = analysis.study, metrics_of(analysis.study)
+    figure, (axes,) = panels(1, len(metrics))
+    for axis, metric in zip(axes, metrics, strict=True):
+        means, lines = analysis.means(metric), collections.defaultdict(list)
+        for cell, summary in zip(study.cells, analysis.cells, strict=True):
+            if cell.name in means:
+                look = _look(study, cell)
+                axis.errorbar(cell.flops, means[cell.name], summary[metric]["std"], elinewidth=0.8, **look)
+                others = tuple(level for key, level in cell.levels.items() if key not in _LENGTHS)
+                lines[others].append((cell.flops, means[cell.name], look["color"]))
+        for points in lines.values():
+            flops, scores, colours = zip(*sorted(points, key=lambda point: point[0]), strict=True)
+            axis.plot(flops, scores, color=colours[0] if len(set(colours)) == 1 else "grey", linewidth=1)
+        axis.set(xlabel="nominal FLOPs of pretraining", title=f"{METRICS[metric]}, top-1 (%)")
+        axis.set_xlim(0, 1.08 * max(cell.flops for cell in study.cells))
+        axis.xaxis.set_major_formatter(EngFormatter(sep=""))
         axis.locator_params(axis="x", nbins=5)
     _legend(figure, study, lines=False)
     return figure

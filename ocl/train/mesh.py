@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ocl.config.settings import MAE, Settings
+from ocl.config.settings import Settings
 from ocl.errors import InputError
 
 AXIS = "batch"
@@ -119,13 +119,9 @@ class Devices:
         return settings.model.dtype or ("float32" if self.platform == "cpu" else "bfloat16")
 
     def choose_attention(self, settings: Settings) -> str:
-        sizes = [settings.model.width // settings.model.heads]
-        if settings.objective.name == MAE:
-            sizes.append(settings.decoder[0] // settings.decoder[2])
         major, dot, _ = str(getattr(self._first_local, "compute_capability", "")).partition(".")
         is_ampere_or_later = self.platform == "gpu" and bool(dot) and int(major) >= 8
-        fits = is_ampere_or_later and settings.model.dtype == "bfloat16"
-        fits = fits and all(size % 8 == 0 and size <= 128 for size in sizes)
+        fits = is_ampere_or_later and settings.suits_cudnn
         if settings.model.attention == "cudnn" and not fits:
             raise InputError(
                 "model.attention=cudnn needs an NVIDIA GPU from Ampere on, model.dtype=bfloat16, and heads whose "

@@ -12,20 +12,25 @@ from ocl.objectives.table import objective_of
 from ocl.train.mesh import Devices
 from ocl.train.step import TrainState, compile_step
 
+_CLASSES = 1000  # for a classifier
+
 
 class SyntheticStep:
-    def __init__(self, settings: Settings, devices: Devices, schedule: Schedule, classes: int = 0) -> None:
+    def __init__(self, settings: Settings, devices: Devices, schedule: Schedule) -> None:
         """Compiles it. `settings` must hold the devices' choices."""
-        objective, rows, size = objective_of(settings, classes), settings.train.batch_size, settings.input_size
+        objective, rows, size = objective_of(settings, _CLASSES), settings.train.batch_size, settings.input_size
         state, pixels = TrainState.fresh(objective.initial_params()), PixelFormat.of(settings.data)
         self.compiled = compile_step(objective, devices, schedule, state)
         self._state = devices.place(state, devices.layout(state, settings.train.shard_weights))
         images = np.random.default_rng(0).integers(256, size=(rows, size, size, pixels.channels), dtype=np.uint8)
         batch = Batch(images.astype(pixels.dtype, copy=False), np.zeros(rows, np.int32))
-        votes = devices.shard(np.zeros(devices.count, np.int32))
-        self._inputs = jax.tree.map(devices.shard, batch), devices.replicate(np.zeros((), np.uint32)), votes
+        self._batch = jax.tree.map(devices.shard, batch)
+        self._seed, self._votes = (
+            devices.replicate(np.zeros((), np.uint32)),
+            devices.shard(np.zeros(devices.count, np.int32)),
+        )
 
-    def __call__(self) -> Float[Array, ""]:
-        """Sends a step. Reading the loss waits for it."""
-        self._state, outputs = self.compiled(self._state, *self._inputs)
+    def __call__(self, batch: Batch | None = None) -> Float[Array, ""]:
+        """Sends a step, on `batch` if one is given. Reading the loss waits for it."""
+        self._state, outputs = self.compiled(self._state, batch or self._batch, self._seed, self._votes)
         return outputs.loss

@@ -33,9 +33,12 @@ def test_the_python_interface_is_small_and_lazy():
 def test_recipes_are_listed_a_line_each():
     names = [line.split()[0] for line in ocl("recipes").stdout.splitlines()]
     assert names == list(ocl_json("recipes"))
-    assert names[:5] == ["cifar10", "digits", "vit_b16", "vit_l16", "vit_s16"]
-    assert names[5:9] == ["finetune_base", "finetune_large", "finetune_small", "linear_probe"]
-    assert names[9:] == ["batch_mask_cifar10", "batch_mask_imagenet", "kappa_temperature"]
+    assert names[:6] == ["cifar10", "cifar10_best", "digits", "vit_b16", "vit_l16", "vit_s16"]
+    assert names[6:10] == ["finetune_base", "finetune_large", "finetune_small", "linear_probe"]
+    assert names[10:] == [
+        "batch_mask_cifar10", "batch_mask_imagenet", "central_views", "kappa_schedule", "kappa_temperature",
+        "objectives", "options", "projection_head",
+    ]  # fmt: skip
 
 
 def test_the_papers_run_can_be_planned_without_its_data():

@@ -58,6 +58,19 @@ def test_any_number_of_processes_logs_the_same_run(start, finished, workdir, siz
         assert len(attempts(workdir)) == 1
 
 
+def test_two_processes_that_share_the_weights_out_save_by_the_clock_and_one_goes_on(start, finished, workdir):
+    options = *FINISHED, "checkpoint.every_steps=0", "checkpoint.keep=99"
+    faster = "train.shard_weights=true", "train.microbatch_size=3", "checkpoint.every_minutes=1e-9"
+    all_end_with(start_job(start, 2, workdir, *options, *faster), 0, within=240)
+    assert numbers(workdir)[:11] == first_ten(finished)
+    first, *later = checkpoints(workdir)
+    assert first < 10 and later[-1] == 20
+    for step in later:
+        shutil.rmtree(workdir / "checkpoints" / str(step))
+    assert f"checkpoint at step {first}" in ocl("pretrain", "digits", "--workdir", workdir, *options).stderr
+    assert numbers(workdir)[:11] == first_ten(finished)
+
+
 def test_a_run_begun_on_two_processes_continues_on_one(start, finished, workdir):
     all_end_with(start_job(start, 2, workdir, *FINISHED, "checkpoint.keep=9"), 0)
     for step in (10, 15, 20):
@@ -72,6 +85,7 @@ def test_a_run_begun_on_two_processes_continues_on_one(start, finished, workdir)
     [
         ("compiling", "seed=0", signal.SIGTERM, [1]),
         ("steps", "seed=0", signal.SIGTERM, [0]),
+        ("steps", "train.shard_weights=true", signal.SIGTERM, [1]),
         ("steps", "seed=0", signal.SIGINT, [0, 1]),
         ("monitoring", "monitor.every_steps=1", signal.SIGINT, [1]),
         ("saving", "checkpoint.every_steps=1", signal.SIGTERM, [1]),

@@ -1,0 +1,97 @@
+"""How fast a recipe runs on this machine: its step alone, its input alone, and the two together."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ocl.config.settings import MAX_STEPS, Settings
+from ocl.config.validate import check_devices
+from ocl.data.examples import Examples
+from ocl.data.resident import choose_on_device
+from ocl.model.flops import step_flops
+from ocl.plan import with_data
+from ocl.runs.clock import Clock
+from ocl.runs.console import log
+from ocl.train.feed import Feed
+from ocl.train.loop import LAG
+from ocl.train.mesh import Devices, peak_tflops
+from ocl.train.out_of_memory import advice_when_out_of_memory
+from ocl.train.synthetic import SyntheticStep
+
+_FIRST_STEPS = 2
+_BUFFERED_BATCHES = 4  # in the feed's queue and hands
+_BUFFERED_ROWS = 512  # in each worker's
+
+
+def bench(settings: Settings, seconds: float) -> dict[str, Any]:
+    """Each speed is measured for about `seconds`. Nothing is written, and nothing is kept."""
+    (settings, schedule, examples), devices = with_data(settings), Devices()
+    check_devices(settings, devices.count)
+    settings, batch = devices.with_choices(settings), settings.train.batch_size
+    speeds: dict[str, Any] = dict.fromkeys(("input_images_per_second", "workers", "on_device"))
+    with advice_when_out_of_memory(settings, devices):
+        log.info("Compiling the step.")
+        began = time.perf_counter()
+        step = SyntheticStep(settings, devices, schedule)
+        compile_seconds = time.perf_counter() - began
+        log.info("Timing the step on random images.")
+        speed = batch * _calls_a_second(step, _FIRST_STEPS, seconds)
+        speeds |= {"step_images_per_second": speed, "images_per_second": speed}
+        if examples:
+            speeds |= _with_input(step, examples, settings, devices, seconds)
+    steps_a_second, peak = speeds["images_per_second"] / batch, settings.log.peak_tflops or peak_tflops(devices.kind)
+    tflops = steps_a_second * step_flops(settings).executed / devices.count / 1e12
+    hours = schedule.steps / steps_a_second / 3600
+    return speeds | {
+        "devices": devices.count,
+        "device_kind": devices.kind,
+        "dtype": settings.model.dtype,
+        "batch_size": batch,
+        "steps": schedule.steps,
+        "compile_seconds": compile_seconds,
+        "tflops": tflops,
+        "peak_tflops": peak,
+        "utilisation": peak and tflops / peak,
+        "projected_wall_hours": hours,
+        "projected_device_hours": hours * devices.count,
+        "projected_gpu_hours": hours * devices.count * (devices.platform == "gpu"),
+    }
+
+
+def _with_input(
+    step: SyntheticStep, examples: Examples, settings: Settings, devices: Devices, seconds: float
+) -> dict[str, Any]:
+    on_device, batch = choose_on_device(examples, settings, devices.platform != "cpu"), settings.train.batch_size
+    settings, workers = (
+        settings.replace({"data.on_device": on_device}),
+        0 if on_device else devices.choose_workers(settings, 1),
+    )
+    feed = Feed(examples, settings, range(MAX_STEPS), devices, workers, Clock(), lambda use, damaged: None)
+    with contextlib.closing(feed):
+        log.info("Timing the input.")
+        # What the workers prepared while they waited for each other would flatter them.
+        buffered = _BUFFERED_BATCHES + workers * _BUFFERED_ROWS // batch
+        alone = _calls_a_second(lambda: feed.take(lambda: True), buffered, seconds)
+        log.info("Timing both together.")
+        together = _calls_a_second(lambda: step(feed.take(lambda: True)), _FIRST_STEPS, seconds)
+    speeds = {"input_images_per_second": batch * alone, "images_per_second": batch * together}
+    return speeds | {"workers": workers, "on_device": on_device}
+
+
+def _calls_a_second(send: Callable[[], Any], warm_up: int, seconds: float) -> float:
+    """As in training, a result is waited for only once a few more have been sent."""
+    for _ in range(warm_up):
+        jax.block_until_ready(send())
+    in_flight: collections.deque[Any] = collections.deque()
+    began, calls = time.perf_counter(), 0
+    while calls <= LAG or time.perf_counter() - began < seconds:
+        in_flight.append(send())
+        calls += 1
+        if len(in_flight) > LAG:
+            jax.block_until_ready(in_flight.popleft())
+    jax.block_until_ready(list(in_flight))
+    return calls / (time.perf_counter() - began)

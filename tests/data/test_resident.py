@@ -1,0 +1,82 @@
+"""A set that is kept on the devices gives the batches that the host's loader does."""
+
+import jax
+import numpy as np
+import pytest
+
+from ocl.config.recipes import load_settings
+from ocl.data.dataset import Dataset
+from ocl.data.examples import Subset
+from ocl.data.loader import load_rows
+from ocl.data.resident import ResidentSet, choose_on_device
+from ocl.errors import InputError
+from ocl.runs.clock import Clock
+from ocl.train.feed import Feed
+from ocl.train.mesh import Devices
+from tests.support.images import tile
+
+
+def opened(source, *overrides):
+    return Dataset.open(load_settings("digits", [f"data.source={source}", "train.batch_size=16", *overrides]))
+
+
+def from_devices(dataset, steps):
+    settings, noted = dataset.settings.replace({"data.on_device": True}), []
+    feed = Feed(dataset.train, settings, steps, Devices(), 0, Clock(), lambda use, damaged: noted.append(damaged))
+    batches = [jax.device_get(feed.take(lambda: True)) for _ in steps]
+    feed.close()
+    return zip(batches, noted, strict=True)
+
+
+@pytest.mark.parametrize("objective", ["ocl", "ocl_plus"])
+def test_pictures_of_several_sizes_with_damaged_ones_among_them(photos, objective):
+    for number, size in enumerate([(40, 9), (11, 37), (3, 3)]):
+        tile("flower", number, size).save(photos / f"train/flower/{number:02}.png")
+    for name in ("china/03.png", "flower/07.png"):
+        (photos / "train" / name).write_bytes(b"not a picture")
+    dataset = opened(
+        photos, f"objective.name={objective}", "data.crop=true", "data.flip=true", "data.eval_crop_fraction=0.8"
+    )
+    met = []
+    for step, (batch, damaged) in enumerate(from_devices(dataset, range(3, 6)), 3):
+        expected = load_rows(dataset.train, dataset.settings, step, range(16))
+        assert (batch.images.dtype, batch.images.shape[1]) == (np.uint8, 20 if objective == "ocl_plus" else 16)
+        difference = np.abs(batch.images.astype(int) - expected.images)
+        assert difference.max() <= 2 and difference.mean() < 0.3  # Pillow rounds between its two passes
+        assert (batch.labels.tolist(), damaged) == (expected.labels.tolist(), expected.damaged)
+        met += damaged
+    assert len(set(met)) == 2
+
+
+def test_bands_keep_their_units(tmp_path):
+    for number in range(16):
+        np.save(tmp_path / f"{number}.npy", np.random.default_rng(number).normal(3000, 500, (24, 24, 5)))
+    dataset = opened(tmp_path)
+    ((batch, _),) = from_devices(dataset, range(1))
+    np.testing.assert_allclose(batch.images, load_rows(dataset.train, dataset.settings, 0, range(16)).images, 1e-5)
+
+
+def test_one_large_image_outside_the_sample_is_shrunk(tmp_path):
+    for number in range(2):
+        tile("china", number, (8, 8) if number == 0 else (800, 400)).save(tmp_path / f"{number}.png")
+    dataset, positions = opened(tmp_path), np.zeros(1000, int)
+    positions[1] = 1
+    decoded = ResidentSet.load(Subset(dataset.train, positions), dataset.settings, lambda: None).decoded
+    assert (decoded.images.shape, decoded.sides[:2].tolist()) == ((1000, 8, 8, 3), [[8, 8], [8, 4]])
+
+
+def test_it_is_chosen_for_a_small_set_on_an_accelerator_and_refused_for_a_huge_one(tmp_path):
+    tile("china", 0, (1024, 1024)).save(tmp_path / "0.jpg")  # 3 MiB
+    dataset = opened(tmp_path)
+
+    def choice(count, accelerated=True, **changes):
+        return choose_on_device(
+            Subset(dataset.train, np.zeros(count, int)), dataset.settings.replace(changes), accelerated
+        )
+
+    assert (choice(10), choice(700), choice(10, accelerated=False)) == (True, False, False)
+    assert not choice(10, **{"objective.name": "finetune"}) and not choice(10, **{"data.on_device": False})
+    with pytest.raises(InputError, match="more than the 32 GiB"):
+        choice(11_000, **{"data.on_device": True})
+    with pytest.raises(InputError, match="rand_augment=0"):
+        choice(10, **{"data.on_device": True, "objective.name": "finetune"})
