@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, PartitionSpec
 from scipy.special import ndtr, softmax
 
 from benchmarks import kernels as benchmark
@@ -55,7 +55,7 @@ def kernels_for_cuda(function, *arrays):
     # Newer versions of JAX ask which GPU it is, and describe one with more fields.
     fields = {"device_kind": "NVIDIA H100", "num_cores": None, "platform": "cuda"}
     device = AbstractDevice(**{name: fields[name] for name in AbstractDevice.__dataclass_fields__})
-    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("batch",), abstract_device=device)):
+    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("batch",), (AxisType.Auto,), abstract_device=device)):
         text = jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
     return set(re.findall(r'custom_call @"?\S*triton.*\bname = "(\w+)"', text))
 
@@ -221,9 +221,8 @@ def test_the_vit_matches_its_default_path(compute, gated, devices):
 @pytest.mark.parametrize(
     ("compute", "expected"),
     [
-        (Compute("bfloat16", attention="pallas"), ("attention",)),
-        (Compute("bfloat16", fusions="pallas"), ("add_norm", "gelu")),
-        (Compute("float32", "pallas", "pallas", remat=True), ("attention", "add_norm", "gelu")),
+        (Compute(attention="pallas", remat=True), ("attention",)),
+        (Compute(fusions="pallas", remat=True), ("add_norm", "gelu")),
     ],
 )
 def test_each_setting_puts_its_own_kernels_in_the_program_for_cuda(compute, expected):

@@ -47,9 +47,9 @@ def packed_attention_twin(qkv: Packed, bias: Bias, *, heads: int, length: int) -
 
 
 def fits(tokens: int, features: int, dtype: jax.typing.DTypeLike) -> bool:
-    """Whether the backward pass stays in an H100's registers, or nearly, and in 99 KiB of shared memory.
+    """Whether the backward pass stays in an H100's registers, and in 99 KiB of shared memory.
 
-    Every GPU from Ampere on gives a program that much. At 197 tokens, each thread would spill 2 KB.
+    Every GPU from Ampere on gives a program that much. At 197 tokens, each thread would spill about 2 KB.
     """
     if jnp.dtype(dtype) == jnp.float32:
         return tokens <= 64 and features <= 64
