@@ -120,7 +120,7 @@ def measure(folder: Path, packed: Path, rounds: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="a folder of JPEGs")
-    parser.add_argument("--rounds", type=int, default=25, help=f"each is a batch of up to {MOST_ROWS} for each side")
+    parser.add_argument("--rounds", type=int, default=15, help=f"each is a batch of up to {MOST_ROWS} for each side")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

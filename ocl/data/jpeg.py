@@ -18,10 +18,11 @@ from ocl.data.transforms import Box
 START = b"\xff\xd8\xff"
 _FRAMES = (0xC0, 0xC1)  # sequential, with Huffman codes
 _TABLES = (0xC4, 0xDB)
-_METADATA = (*range(0xE0, 0xF0), 0xFE)
+_METADATA, _COMMENT = range(0xE0, 0xF0), 0xFE
 _SCAN, _INTERVAL, _END = 0xDA, 0xDD, 0xD9
 _RESTARTS = bytes(range(0xD0, 0xD8))  # used in turn
-_JFIF = b"\xff\xe0\x00\x10JFIF\x00"
+# The usual segments, which hold no orientation. Pillow, which is slow to ask, finds no fault in whole ones.
+_INERT, _INERT_LENGTH = (b"JFIF\x00", b"ICC_PROFILE\x00"), 16
 _ALL_COEFFICIENTS = b"\x00\x3f\x00"
 _LONGEST_SCAN = 2**26  # bounds the memory that looking for its end takes
 
@@ -112,8 +113,8 @@ def _parse(contents: bytes) -> PlainJpeg | None:
         elif marker == _INTERVAL:
             (interval,) = struct.unpack_from(">H", contents, at + 4)
         elif marker in _METADATA:
-            has_metadata |= not contents.startswith(_JFIF, at)
-        elif marker not in _TABLES:
+            has_metadata |= length < _INERT_LENGTH or not contents.startswith(_INERT, at + 4)
+        elif marker not in (*_TABLES, _COMMENT):
             return None
         at += 2 + length
     depth, height, width, components = struct.unpack_from(">BHHB", contents, frame + 4)
