@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from ocl.model.positions import sincos_positions
 from ocl.model.shape import Compute, ViTShape, padded_length
-from ocl.model.vit import Block, layer_norm, per_token
+from ocl.model.vit import Block, layer_norm, per_token, run_blocks
 
 
 class Decoder(nnx.Module):
@@ -30,6 +30,5 @@ class Decoder(nnx.Module):
         x = jnp.concatenate([known, jnp.broadcast_to(self.mask_token[...], (batch, padded - seen, known.shape[2]))], 1)
         places = jnp.pad(order + 1, ((0, 0), (1, padded - length)))
         x = (x + jnp.asarray(sincos_positions(self.shape.grid, self.shape.width))[places]).astype(known.dtype)
-        for block in self.blocks:
-            x = block(x, length)
+        x = run_blocks(self.blocks, x, length)
         return per_token(self.predict, self.norm(x[:, seen:length])).astype(jnp.float32)

@@ -19,10 +19,11 @@ def recolour(image: Image, key: PRNGKeyArray, strength: float, greyscale: float,
     is_jittered, is_grey = jax.random.uniform(chances, (2,)) < np.array([_JITTERED, greyscale])
     if pixels.kind == PICTURE:
         if strength:
-            changes = jax.random.uniform(amounts, (4,), minval=-strength, maxval=strength)
-            image = jnp.where(is_jittered, jitter_picture(image, *(1 + changes[:3]), changes[3] / 4), image)
+            brightness, contrast, saturation, hue = jax.random.uniform(amounts, (4,), float, -strength, strength)
+            jittered = jitter_picture(image, 1 + brightness, 1 + contrast, 1 + saturation, hue / 4)
+            image = jnp.where(is_jittered, jittered, image)
         return jnp.where(is_grey, _luma(image), image)
-    mean, std = np.float32(pixels.mean), np.float32(pixels.std)
+    mean, std = np.array([pixels.mean, pixels.std], np.float32)
     bands = (image - mean) / std
     bands = jnp.where(is_jittered, _jitter_bands(bands, amounts, strength), bands)
     return mean + std * jnp.where(is_grey, bands.mean(axis=2, keepdims=True), bands)

@@ -70,6 +70,7 @@ class Leader:
     def train(self) -> OclError | None:
         """Returns why the run ended early, if it did so in good order."""
         from ocl.session.trainer import Trainer, connect
+        from ocl.train.compile_cache import discard_unfinished
 
         assert self._recorder is not None
         inputs, attempt = self._inputs, self._recorder.attempt
@@ -81,6 +82,7 @@ class Leader:
         trainer = Trainer(inputs, devices, attempt.hosts, self._clock, self._stop, self._note)
         self._team.on_note = self._note
         record = Record(trainer.settings, inputs.schedule, inputs.fingerprint, attempt.versions, self._parent)
+        discard_unfinished(self._run.compiled)
         self._brief_followers(record)
         self._accept(record, trainer)
         try:

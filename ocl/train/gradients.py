@@ -90,7 +90,7 @@ def _accumulated(
         (grads,) = backward((rows < len(keys)) / objective.settings.train.batch_size)
         return optax.tree.add(total, grads), losses
 
-    total, losses = jax.lax.scan(add, optax.tree.zeros_like(params), places)
+    total, losses = jax.lax.scan(add, optax.tree.zeros_like(params), jnp.asarray(places))
     return losses.reshape(-1)[: len(keys)], total
 
 

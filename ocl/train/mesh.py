@@ -122,6 +122,9 @@ class Devices:
         major, dot, _ = str(getattr(self._first_local, "compute_capability", "")).partition(".")
         is_ampere_or_later = self.platform == "gpu" and bool(dot) and int(major) >= 8
         fits = is_ampere_or_later and settings.suits_cudnn
+        is_older_nvidia = self.platform == "gpu" and bool(dot) and not is_ampere_or_later
+        if is_older_nvidia and "pallas" in (settings.model.attention, settings.model.fusions):
+            raise InputError(f"The pallas kernels need an NVIDIA GPU from Ampere on, and this is a {self.kind}.")
         if settings.model.attention == "cudnn" and not fits:
             raise InputError(
                 "model.attention=cudnn needs an NVIDIA GPU from Ampere on, model.dtype=bfloat16, and heads whose "

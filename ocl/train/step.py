@@ -42,7 +42,7 @@ class Outputs(NamedTuple):
 Step = Callable[[TrainState, Batch, Seed, Int[Array, " devices"]], tuple[TrainState, Outputs]]
 
 # With its own matmul kernels in the place of cuBLAS, XLA is no faster on a ViT, and needs more memory.
-GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+GPU_OPTIONS: dict[str, str | bool] = {"xla_gpu_enable_triton_gemm": False}
 
 
 def compile_step(objective: Objective, devices: Devices, schedule: Schedule, state: TrainState) -> Any:

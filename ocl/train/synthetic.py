@@ -1,6 +1,5 @@
 """The training step on random images that are already on the devices, for timing it."""
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -23,8 +22,7 @@ class SyntheticStep:
         self.compiled = compile_step(objective, devices, schedule, state)
         self._state = devices.place(state, devices.layout(state, settings.train.shard_weights))
         images = np.random.default_rng(0).integers(256, size=(rows, size, size, pixels.channels), dtype=np.uint8)
-        batch = Batch(images.astype(pixels.dtype, copy=False), np.zeros(rows, np.int32))
-        self._batch = jax.tree.map(devices.shard, batch)
+        self._batch = Batch(devices.shard(images.astype(pixels.dtype)), devices.shard(np.zeros(rows, np.int32)))
         self._seed, self._votes = (
             devices.replicate(np.zeros((), np.uint32)),
             devices.shard(np.zeros(devices.count, np.int32)),

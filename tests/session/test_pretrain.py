@@ -318,4 +318,12 @@ def test_a_step_that_does_not_fit_in_memory_is_explained(start, workdir):
     said = start(
         "pretrain", "digits", "--workdir", workdir, *TINY, "model.depth=2", *sizes, prefix=["prlimit", f"--as={2**37}"]
     ).ends_with(2)
-    assert "does not fit in a device's memory" in said.splitlines()[-1]
+    assert "does not fit in a device's memory. No train.microbatch_size looks small enough" in said.splitlines()[-1]
+
+
+def test_a_batch_that_does_not_fit_in_memory_brings_the_advice_of_a_microbatch(start, workdir):
+    require("prlimit")
+    sizes = ["data.image_size=64", "model.patch_size=1", "model.depth=2", "train.batch_size=1024"]  # over 100 GB
+    command = "pretrain", "digits", "--workdir", workdir, *TINY, *sizes
+    said = start(*command, prefix=["prlimit", f"--as={2**36}"]).ends_with(2)
+    assert "Run the same command with train.microbatch_size=" in said.splitlines()[-1]

@@ -24,7 +24,8 @@ class Case:
         self.objective = objective_of(self.settings, CLASSES)
         self.params = {part: disturbed(weights) for part, weights in self.objective.initial_params().items()}
         self.votes = self.devices.shard(np.zeros(devices, np.int32))
-        self._gradients = jax.jit(functools.partial(loss_and_gradients, self.objective, self.devices))
+        gradients = functools.partial(loss_and_gradients, self.objective, self.devices)
+        self._gradients = jax.jit(gradients, compiler_options={"xla_backend_optimization_level": 0})  # to save time
 
     @functools.cached_property
     def batch(self):

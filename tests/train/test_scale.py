@@ -1,13 +1,16 @@
 """What the compiled step holds and sends, as the batch and the devices grow."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 from benchmarks.collectives import traffic
 from ocl.model.memory import settings_that_fit, step_memory
+from ocl.objectives.views import example_keys
 from ocl.train.mesh import Devices
-from tests.support.models import small_settings
+from tests.support.models import pictures, small_settings
 from tests.support.steps import Case
 
 pytestmark = pytest.mark.slow
@@ -17,15 +20,26 @@ def scratch(*overrides):
     return Case(1, *overrides).step.memory_analysis().temp_size_in_bytes
 
 
-def test_at_a_fixed_microbatch_memory_grows_by_little_more_than_the_embeddings():
-    small, large = (scratch(f"train.batch_size={batch}", "train.microbatch_size=4") for batch in (256, 2048))
-    embeddings = (2048 - 256) * 2 * 24 * 4
-    assert large - small < 8 * embeddings < 2048 * 2048  # a quarter of one batch x batch matrix
+def test_at_a_fixed_microbatch_memory_grows_by_little_more_than_the_images_and_embeddings():
+    small, large = (scratch(f"train.batch_size={batch}", "train.microbatch_size=4") for batch in (128, 1024))
+    example = 16 * 16 * 3 + 2 * (2 * 24 * 4)  # its image, and two embeddings with their gradients
+    assert large - small < 1.6 * (1024 - 128) * example < 1024 * 1024 * 4 / 2  # half of a batch x batch matrix
 
 
-def test_the_estimate_is_near_the_compiled_step_and_rematerialising_saves_most_of_it():
-    sizes = "model.depth=4", "model.width=48", "data.image_size=32", "train.batch_size=128"
+def test_the_estimate_is_near_the_compiled_step():
+    sizes = "model.depth=3", "model.width=48", "data.image_size=32", "train.batch_size=128"
     assert step_memory(small_settings(*sizes), 1).activations == pytest.approx(scratch(*sizes), rel=0.3)
+
+
+def test_a_rematerialised_block_leaves_only_its_input_for_the_backward_pass():
+    def kept(depth, remat):
+        case = Case(1, f"model.depth={depth}", f"train.remat={remat}", "train.batch_size=7")
+        forward = functools.partial(case.objective.forward, images=pictures(7), keys=example_keys(0, 0, np.arange(7)))
+        residuals = jax.tree.leaves(jax.eval_shape(lambda params: jax.vjp(forward, params)[1], case.params))
+        return sum(array.size for array in residuals if array.shape and array.shape[0] % 7 == 0)
+
+    tokens = 7 * 2 * 7 * 24
+    assert kept(3, True) - kept(2, True) == tokens < (kept(3, False) - kept(2, False)) / 10
 
 
 @pytest.mark.parametrize("sharded", [False, True])
