@@ -37,7 +37,7 @@ class OccludedContrast(Objective):
         """Each view must pick out its own image's other view among `contrast_size` consecutive images."""
         kappa, temperature = self.kappa(context.progress), self.settings.objective.temperature
         group, block, mesh = self.settings.contrast_size, self.settings.loss_rows, context.mesh
-        if mesh and (mesh.size > 1 or group > block):
+        if mesh and group > block:
             return blocked_tsp_loss(cls, kappa, temperature, group, block, mesh), {}
         groups = cls.reshape(-1, group, *cls.shape[1:])
         group_loss = partial(tsp_loss, kappa=kappa, temperature=temperature)
