@@ -61,14 +61,13 @@ def time_ocl(settings: Settings, steps: int) -> Result:
     from ocl.train.mesh import Devices
     from ocl.train.synthetic import SyntheticStep
 
-    devices, began = Devices(jax.devices()[:1]), time.perf_counter()
+    devices = Devices(jax.devices()[:1])
     settings = devices.with_choices(settings)
     step = SyntheticStep(settings, devices, Schedule.of(settings, 1000 * settings.train.batch_size))
-    compiling = time.perf_counter() - began
     result = measure(step, settings.train.batch_size, steps)
     peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     return result | {
-        "first_step_s": result["first_step_s"] + compiling,
+        "first_step_s": result["first_step_s"] + step.compile_seconds,
         "peak_gib": peak and peak / 2**30,
         "device": devices.kind,
         "platform": devices.platform,

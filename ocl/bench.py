@@ -35,9 +35,7 @@ def bench(settings: Settings, seconds: float) -> dict[str, Any]:
     speeds: dict[str, Any] = dict.fromkeys(("input_images_per_second", "workers", "on_device"))
     with advice_when_out_of_memory(settings, devices):
         log.info("Compiling the step.")
-        began = time.perf_counter()
         step = SyntheticStep(settings, devices, schedule)
-        compile_seconds = time.perf_counter() - began
         log.info("Timing the step on random images.")
         speed = batch * _calls_a_second(step, _FIRST_STEPS, seconds)
         speeds |= {"step_images_per_second": speed, "images_per_second": speed}
@@ -52,7 +50,7 @@ def bench(settings: Settings, seconds: float) -> dict[str, Any]:
         "dtype": settings.model.dtype,
         "batch_size": batch,
         "steps": schedule.steps,
-        "compile_seconds": compile_seconds,
+        "compile_seconds": step.compile_seconds,
         "tflops": tflops,
         "peak_tflops": peak,
         "utilisation": peak and tflops / peak,

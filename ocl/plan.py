@@ -15,7 +15,7 @@ from ocl.errors import InputError
 from ocl.model.flops import step_flops
 from ocl.model.memory import parameters, settings_that_fit, step_memory
 from ocl.model.shape import ViTShape
-from ocl.preflight import Inputs
+from ocl.preflight import Inputs, idle_options
 from ocl.runs.console import log
 
 # The training splits of the shipped recipes' sources, so that they can be planned before the data is there.
@@ -108,6 +108,8 @@ def published_size(data: DataSettings) -> int | None:
 
 def with_data(settings: Settings) -> tuple[Settings, Schedule, Examples | None]:
     """The settings as the data completes them, and the training examples if they are here."""
+    for warning in idle_options(settings):
+        log.warning("%s", warning)
     if examples := published_size(settings.data):
         return with_statistics(settings, settings.data.channels or 3), Schedule.of(settings, examples), None
     inputs = Inputs.start(settings)

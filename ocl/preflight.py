@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ocl.config.schedule import Schedule
-from ocl.config.settings import FINETUNE, MAE, NORM_EPSILON, ObjectiveSettings, Settings
+from ocl.config.settings import FINETUNE, MAE, NORM_EPSILON, Settings
 from ocl.config.validate import continue_from, differences, with_fitting_batch
 from ocl.data.dataset import Dataset, Probe
 from ocl.data.examples import Index
@@ -41,14 +41,14 @@ class Inputs:
     def start(cls, settings: Settings, fork: str | None = None) -> "Inputs":
         """The inputs of a new run, with every automatic choice made that needs no device."""
         locate(settings.data.source)
-        _mention_idle_options(settings)
         if fork is not None:
             find_checkpoint(fork)
         name = settings.init if fork is None else fork
         origin = None if name is None else find_model(name, settings.model.heads)
         dataset = Dataset.open(_following(settings, origin, name))
         check_fit(PixelFormat.of(dataset.settings.data), dataset.train)
-        wanted, settings = dataset.settings, with_fitting_batch(dataset.settings, len(dataset.train))
+        wanted = dataset.settings if fork is None else _as_its_parent(dataset, settings, fork)
+        settings = with_fitting_batch(wanted, len(dataset.train))
         if settings != wanted:
             log.info("With %d images to train on, the batch is %d.", len(dataset.train), settings.train.batch_size)
         schedule = Schedule.of(settings, len(dataset.train))
@@ -92,15 +92,25 @@ class Inputs:
         )
 
 
-def _mention_idle_options(settings: Settings) -> None:
-    """They are no error, because a study gives the same overrides to every objective that it compares."""
-    objective = settings.objective
-    usual = vars(ObjectiveSettings.defaults(objective.name))
-    idle = [key for key, value in vars(objective).items() if value != usual[key] and not objective.reads(key)]
-    if idle:
-        log.warning("%s does not use %s.", objective.name, ", ".join(f"objective.{key}" for key in idle))
+def idle_options(settings: Settings) -> list[str]:
+    """Warnings, and no errors, because a study gives the same overrides to every objective that it compares."""
+    objective, said = settings.objective, []
+    if idle := objective.idle():
+        head = f" with objective.head_depth={objective.head_depth}" * (
+            settings.contrastive and "head_" in "".join(idle)
+        )
+        said.append(f"{objective.name}{head} does not use {', '.join(idle)}.")
     if settings.crops_each_view and not settings.data.crop:
-        log.warning("data.crop is off, so objective.separate_crops gives the views no crops of their own.")
+        said.append("data.crop is off, so objective.separate_crops gives the views no crops of their own.")
+    return said
+
+
+def _as_its_parent(dataset: Dataset, given: Settings, fork: str) -> Settings:
+    """A fork keeps the automatic choices that change the numbers, unless it is given others or has other data."""
+    record = find_checkpoint(fork)[1]
+    ours, theirs = given.flat(), record.settings.flat()
+    keys = ["model.dtype", *["data.decode", "data.on_device"] * (dataset.fingerprint() == record.data)]
+    return dataset.settings.replace({key: theirs[key] for key in keys if ours[key] is None})
 
 
 def _following(settings: Settings, origin: Model | None, name: str | None) -> Settings:
@@ -143,8 +153,7 @@ def _check_fork(name: str, settings: Settings, schedule: Schedule, dataset: Data
             f"A fork carries on from step {step}, but this run ends at step {schedule.steps}. "
             "Make it longer, or use init= to begin a new schedule from these weights."
         )
-    compared = settings.replace({key: theirs[key] for key in ("model.dtype", "data.on_device") if ours[key] is None})
-    changes = "; ".join(differences(record.settings, compared)) or "no setting differs"
+    changes = "; ".join(differences(record.settings, settings)) or "no setting differs"
     log.info("Forking from step %d of %s: %s.", step, run, changes)
 
 

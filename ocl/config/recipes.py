@@ -84,7 +84,9 @@ def configure(recipe: Path, changes: dict[str, Any], base: Mapping[str, Any]) ->
     given = {**base, **_given(own)}
     if changes.get("objective.name", own_name) != own_name:  # the recipe's values were meant for its own objective
         given = {key: value for key, value in given.items() if key in changes or not key.startswith("objective.")}
-    return _complete({key: checked(key, value) for key, value in given.items()})
+    config = _complete({key: checked(key, value) for key, value in given.items()})
+    config.objective.update(nest(changes).get("objective", {}))  # as assigned values, which outlast a change of name
+    return config
 
 
 def load_settings(recipe: str, overrides: Sequence[str]) -> Settings:

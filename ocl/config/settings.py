@@ -115,9 +115,16 @@ class ObjectiveSettings:
     def defaults(cls, name: str) -> "ObjectiveSettings":
         return cls(name=name, **_OWN_DEFAULTS.get(name, {}))
 
+    def idle(self) -> list[str]:
+        """The settings that have been changed, and that this objective does not use."""
+        usual = vars(self.defaults(self.name))
+        return [f"objective.{key}" for key, value in vars(self).items() if value != usual[key] and not self.reads(key)]
+
     def reads(self, key: str) -> bool:
         """Whether the setting `objective.KEY` means anything to this objective."""
         if self.name in SUPERVISED:
+            return False
+        if self.head_depth < {"head_output": 1, "head_width": 2}.get(key, 0):
             return False
         return key in ("name", "mask_ratio", "mask") or key.startswith("decoder_") == (self.name == MAE)
 

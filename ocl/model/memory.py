@@ -12,6 +12,7 @@ from ocl.model.shape import MLP_RATIO, ViTShape, padded_length
 
 _HEADROOM = 0.85  # the estimate is rough, and a device's free memory comes in pieces
 _BATCHES_AHEAD = 4
+_LONGEST_FOR_KERNEL = 96
 _LEAST_WORTH_IT = 16  # smaller microbatches leave an accelerator idle
 
 
@@ -64,7 +65,8 @@ def _sequence(settings: Settings, shape: ViTShape, patches: int) -> int:
     tokens = padded_length(patches + 1, attention)
     # A block keeps two inputs and two outputs of norms, qkv, attention's output, and GELU's input and output.
     # XLA keeps about four widths more, and without a fused kernel the attention weights.
-    block = tokens * (shape.width * (12 + 2 * MLP_RATIO) + 2 * shape.heads * tokens * (attention == "xla"))
+    is_fused = attention == "cudnn" or (attention == "pallas" and tokens <= _LONGEST_FOR_KERNEL)
+    block = tokens * (shape.width * (12 + 2 * MLP_RATIO) + 2 * shape.heads * tokens * (not is_fused))
     if settings.objective.name == LINEAR:
         return block
     if settings.train.remat:

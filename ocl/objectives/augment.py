@@ -11,15 +11,14 @@ from ocl.model.backbone import Images
 from ocl.model.patches import unit_scale
 from ocl.objectives.colour import recolour
 from ocl.objectives.crops import random_box, resized_crop
-
-_STREAM = 2  # an example's key itself shuffles its patches, and stream 1 lays its blocks
+from ocl.objectives.masks import VIEW_STREAM
 
 
 def view_images(images: Images, keys: PRNGKeyArray, settings: Settings) -> Float[Array, "batch 2 size size channels"]:
     """In the units of the mean and deviation."""
 
     def both(image: Shaped[Array, "side side channels"], key: PRNGKeyArray) -> Float[Array, "2 size size channels"]:
-        return jax.vmap(lambda key: _view(image, key, settings))(jax.random.split(jax.random.fold_in(key, _STREAM)))
+        return jax.vmap(lambda key: _view(image, key, settings))(jax.random.split(jax.random.fold_in(key, VIEW_STREAM)))
 
     return jax.vmap(both)(images, keys)
 

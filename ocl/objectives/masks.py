@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+# An example's key itself shuffles its patches. That splits it in two, which gives the keys of streams 0 and 1.
+VIEW_STREAM, _BLOCK_STREAM, _TIE_STREAM = 2, 3, 4
 _BLOCKS = 24
 _LEAST_AREA = 16 / 196  # of the image, and
 _LEAST_ASPECT = 0.3  # as in BEiT (Bao et al. 2022)
@@ -17,11 +19,13 @@ def shuffled_patches(
 ) -> Int[Array, " patches"]:
     """One image's patches: the `central` ones, then the other visible ones in random order, then the hidden ones."""
     order, grid = jax.random.permutation(key, patches), math.isqrt(patches)
-    if central:  # the shuffle decides among patches that are equally far out
-        distance = ((_middles(grid) - grid / 2) ** 2).sum(axis=1)
-        order = _with_first(order, central, jnp.asarray(distance)[order])
+    # If the shuffle settled ties, the patches that lost them would come late in it, and so be rare in the first view.
+    ties = jax.random.uniform(jax.random.fold_in(key, _TIE_STREAM), (2, patches), maxval=1e-3)
+    if central:
+        distance = jnp.linalg.norm(_middles(grid) - grid / 2, axis=1) + ties[0]
+        order = _with_first(order, central, distance[order])
     if kind == "block" and visible < patches:
-        covered_at = _cover(jax.random.fold_in(key, 1), grid, patches - visible)
+        covered_at = _cover(jax.random.fold_in(key, _BLOCK_STREAM), grid, patches - visible) + ties[1]
         order = _with_first(order, visible, (-covered_at[order]).at[:central].set(-jnp.inf))
     return order
 

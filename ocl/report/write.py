@@ -55,7 +55,7 @@ def _study_report(folder: StudyFolder, study: Study) -> tuple[dict[str, bytes], 
         analysis=analysis,
         figures=figures,
         names={metric: METRICS[metric] for metric in metrics},
-        settings=study.settings | {key: " / ".join(levels) for key, levels in study.factors.items()},
+        settings=_study_settings(analysis),
         words=findings,
         spread=tables.mean_and_deviation,
         **facts,
@@ -67,6 +67,23 @@ def _study_report(folder: StudyFolder, study: Study) -> tuple[dict[str, bytes], 
         dataclasses.asdict(each) | {"factor": each.factor, "contrast": each.contrast} for each in analysis.effects
     ]
     return files, facts | {"effects": effects}
+
+
+def _study_settings(analysis: findings.Analysis) -> dict[str, str]:
+    """Each objective has defaults of its own, so where that is a factor, its settings are read from the runs."""
+    study = analysis.study
+    settings = dict(study.settings)
+    if "objective.name" in study.factors:
+        records = {
+            run.cell.levels["objective.name"]: record for run in analysis.results if (record := run.run.record())
+        }
+        used = {name: record.settings.used() for name, record in records.items()}
+        for key in [key for key in settings if key.startswith("objective.")]:
+            settings[key] = " / ".join(
+                f"{name}: {label(values[key])}" for name, values in used.items() if key in values
+            )
+    settings |= {key: " / ".join(levels) for key, levels in study.factors.items()}
+    return {key: value for key, value in settings.items() if value}
 
 
 def _run_report(run: RunFolder) -> tuple[dict[str, bytes], dict[str, Any]]:

@@ -163,6 +163,8 @@ class Leader:
         )
         devices = counted(attempt.devices, f"{attempt.device_kind} device")
         log.info("Using %s in %s, with %s.", devices, counted(len(attempt.hosts), "process"), settings.model.dtype)
+        for warning in preflight.idle_options(settings):
+            log.warning("%s", warning)
         if classes := record.data.get("classes"):
             log.info("There are %d classes: %s%s.", len(classes), ", ".join(classes[:10]), ", …" * (len(classes) > 10))
         if settings.supervised and probe:

@@ -87,6 +87,8 @@ class Planner:
         study = Study(self._recipe.stem, base, factors, seeds, self._hold, design.rate_rule, finetune, cells, data)
         for key in sorted(self._changes.keys() & design.factors.keys()):
             log.warning("%s is a factor, so its override only sets the run that the controls start from.", key)
+        for warning in dict.fromkeys(said for task in tasks for said in preflight.idle_options(task.settings)):
+            log.warning("%s", warning)
         return study, sorted(tasks, key=lambda task: task.settings.seed)
 
     def _configured(self, levels: Levels) -> ConfigDict:

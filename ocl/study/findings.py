@@ -133,9 +133,12 @@ def what_else_moved(study: Study) -> list[str]:
     """For each factor, the quantities that it drags along, at the first levels of the others where they do."""
     sentences = []
     for key, levels in study.varied.items():
+        # Factors that only ever change together with this one cannot be held.
+        pairs = {other: {(cell.levels[key], cell.levels[other]) for cell in study.cells} for other in study.varied}
+        held = [other for other, its in study.varied.items() if not len(pairs[other]) == len(its) == len(levels)]
         groups = collections.defaultdict(list)
         for cell in study.cells:
-            groups[", ".join(f"{study.short(o)} {cell.levels[o]}" for o in study.varied if o != key)].append(cell)
+            groups[", ".join(f"{study.short(other)} {cell.levels[other]}" for other in held)].append(cell)
         compared = {where: cells for where, cells in groups.items() if len(cells) == len(levels)} or {"": study.cells}
         moved = []
         for name, (words, _) in QUANTITIES.items():

@@ -1,5 +1,7 @@
 """The training step on random images that are already on the devices, for timing it."""
 
+import time
+
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -19,7 +21,9 @@ class SyntheticStep:
         """Compiles it. `settings` must hold the devices' choices."""
         objective, rows, size = objective_of(settings, _CLASSES), settings.train.batch_size, settings.input_size
         state, pixels = TrainState.fresh(objective.initial_params()), PixelFormat.of(settings.data)
+        began = time.perf_counter()
         self.compiled = compile_step(objective, devices, schedule, state)
+        self.compile_seconds = time.perf_counter() - began
         self._state = devices.place(state, devices.layout(state, settings.train.shard_weights))
         images = np.random.default_rng(0).integers(256, size=(rows, size, size, pixels.channels), dtype=np.uint8)
         self._batch = Batch(devices.shard(images.astype(pixels.dtype)), devices.shard(np.zeros(rows, np.int32)))

@@ -34,6 +34,9 @@ def test_the_same_holds_in_python_and_an_assigned_value_stays():
     config.objective.mask_ratio = 0.4
     config.objective.name = "mae"
     assert resolve(config).objective.mask_ratio == 0.4
+    config = ocl.load_recipe("vit_l16", ["objective.mask=block"])
+    config.objective.name = "mae"
+    assert (config.objective.mask, config.objective.mask_ratio) == ("block", 0.75)
 
 
 def test_and_in_a_plain_dict_and_a_recipe_of_ones_own(tmp_path):

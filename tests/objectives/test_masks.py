@@ -36,11 +36,12 @@ def test_block_masks_hide_a_few_whole_regions_anywhere_and_independent_ones_many
     assert len({mask.tobytes() for mask in blocks}) > 290
 
 
-def test_what_a_block_mask_leaves_is_split_at_random():
-    a, b = np.asarray(split_views(KEYS, 196, 68, "block")).swapaxes(0, 1)
-    assert all(len({*one, *other}) == 136 for one, other in zip(a, b, strict=True))
-    middle = np.isin([a, b], [90, 91, 104, 105]).mean(axis=(1, 2))  # blocks cover it most often
-    assert middle[0] == pytest.approx(middle[1], rel=0.25)
+@pytest.mark.parametrize(("mask", "centre"), [("block", 0), ("independent", 0.25), ("block", 0.25)])
+def test_no_patch_favours_either_view(mask, centre):
+    draws = 20_000
+    split = jax.jit(lambda: split_views(example_keys(0, 0, np.arange(draws)), 64, 22, mask, centre))
+    a, b = (np.bincount(view.ravel(), minlength=64) for view in np.asarray(split()).swapaxes(0, 1))
+    assert (np.abs(a - b) / np.sqrt(a + b)).max() < 4
 
 
 @pytest.mark.parametrize("mask", ["independent", "block"])

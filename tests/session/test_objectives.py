@@ -75,6 +75,25 @@ def test_an_export_has_neither_the_decoder_nor_the_head(mae, second_stage, finis
     assert names(mae) == names(second_stage[0]) == names(finished)
 
 
+def test_a_fork_keeps_its_parents_automatic_choices(second_stage, workdir):
+    folder, command = second_stage
+    options = [word for word in command[4:] if word != "data.on_device=true"]
+    assert (
+        "no setting differs"
+        in ocl("pretrain", "digits", "--workdir", workdir, *options, "--fork", f"{folder}@4").stderr
+    )
+    assert state_bytes(workdir, 8) == state_bytes(folder, 8)
+
+
+def test_a_study_of_objectives_reports_the_settings_that_each_ran_with(workdir):
+    factor = "--factor", "objective.name=ocl_plus,mae", "--seeds", "1", "--max-parallel", "2"
+    options = [word for word in TINY if "mask_ratio" not in word]
+    ocl("sweep", "digits", "--workdir", workdir, *factor, *options, "train.steps=2", "data.labels_per_class=5")
+    ocl("report", workdir)
+    page = (workdir / "report.html").read_text()
+    assert "ocl_plus: 0.3 / mae: 0.75" in page and "ocl_plus: 3<" in page
+
+
 def test_a_fork_cannot_change_the_head(second_stage, workdir):
     options = "--fork", f"{second_stage[0]}@4", *PLUS, "objective.head_depth=2"
     assert "cannot change the projection head" in refusal("pretrain", "digits", "--workdir", workdir, *options)

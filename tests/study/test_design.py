@@ -149,3 +149,21 @@ def test_each_run_inherits_one_gpu_and_its_own_cores(monkeypatch, tmp_path):
         make_slots(None, "3", None, 10, tmp_path)
     halves = make_slots(Placement(on="ssh", hosts=tuple("abcd")), None, 2, 10, tmp_path)
     assert [slot.placement.hosts for slot in halves] == [("a", "b"), ("c", "d")]
+
+
+def test_a_study_warns_once_of_each_setting_that_some_cell_ignores(workdir):
+    factors = "--factor", "objective.name=ocl,mae", "--factor", "objective.kappa=1,8", "objective.head_width=64"
+    said = ocl("sweep", "cifar10", "--workdir", workdir, "--dry-run", *factors).stderr
+    assert said.count("mae does not use objective.kappa, objective.head_width") == 1
+    assert said.count("ocl with objective.head_depth=0 does not use objective.head_width") == 1
+
+
+def test_settings_that_change_together_are_not_blamed_for_another_cell(workdir):
+    shown = ocl("sweep", "options", "--workdir", workdir, "--dry-run").stdout
+    assert "With colour_jitter 0 / 0.4, nothing else moved." in shown
+
+
+@pytest.mark.parametrize("study", ["objectives", "options", "projection_head", "kappa_schedule", "central_views"])
+def test_the_studies_of_objectives_hold_the_flops_equal(planned, study):
+    cells = planned(recipe=study)
+    assert cells["flops"][-1] == pytest.approx(here("plan", study)["nominal_flops"], 0.001)
