@@ -48,6 +48,8 @@ class Study:
     def short(self, key: str) -> str:
         """A factor's name without its group, unless another has the same."""
         leaves = [name.rpartition(".")[2] for name in self.factors]
+        if key == "objective.name":
+            return "objective"
         return leaf if leaves.count(leaf := key.rpartition(".")[2]) == 1 else key
 
     def title(self, cell: Cell) -> str:
