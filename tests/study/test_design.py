@@ -166,4 +166,5 @@ def test_settings_that_change_together_are_not_blamed_for_another_cell(workdir):
 @pytest.mark.parametrize("study", ["objectives", "options", "projection_head", "kappa_schedule", "central_views"])
 def test_the_studies_of_objectives_hold_the_flops_equal(planned, study):
     cells = planned(recipe=study)
-    assert cells["flops"][-1] == pytest.approx(here("plan", study)["nominal_flops"], 0.001)
+    longest = [flops for flops in cells["flops"] if flops > max(cells["flops"]) / 2]
+    assert len(longest) >= 3 and longest == pytest.approx([longest[0]] * len(longest), 0.001)

@@ -110,7 +110,7 @@ def test_the_report_has_the_findings_and_the_tables(story, tmp_path):
         interval = f"{float(effect['low']):z.1f} to {float(effect['high']):z.1f}"
         assert f"mask_ratio 0.5 against 0: {estimate:+z.1f} points ({interval})" in text.partition("Heat map")[0]
     assert "these moved too: tokens per view (3 / 2)" in text
-    assert images == 4
+    assert images == 5
     assert [(tmp_path / name).read_bytes()[:4] for name in written["files"] if name.endswith(".pdf")] == [b"%PDF"] * 5
     for stated in (
         "standard deviation",
