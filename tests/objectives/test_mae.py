@@ -4,6 +4,7 @@ import pytest
 
 from ocl.config.recipes import load_settings
 from ocl.data.survey import with_statistics
+from ocl.model.attention import ATTENTION, plain_attention
 from ocl.model.flops import step_flops
 from ocl.model.memory import parameters
 from ocl.model.positions import sincos_positions
@@ -112,3 +113,14 @@ def test_the_prediction_does_not_see_the_hidden_pixels():
 )
 def test_the_decoder_scales_with_the_encoder_up_to_the_published_one(recipe, decoder):
     assert with_statistics(load_settings(recipe, ["objective.name=mae"]), 3).decoder == decoder
+
+
+def test_a_gpus_dtype_and_padding_give_nearly_the_same_errors(monkeypatch):
+    monkeypatch.setitem(ATTENTION, "cudnn", plain_attention)  # its 5 and 17 tokens are then padded to 6 and 18
+    settings = small_settings("objective.name=mae", "model.depth=1")
+    params = {part: disturbed(weights) for part, weights in objective_of(settings).initial_params().items()}
+    plain, padded, half = (
+        jax.jit(objective_of(settings.replace(changes)).forward)(params, IMAGES, example_keys(0, 0, np.arange(6)))
+        for changes in ({}, {"model.attention": "cudnn"}, {"model.attention": "cudnn", "model.dtype": "bfloat16"})
+    )
+    assert relative_error(padded, np.asarray(plain)) < 1e-6 < relative_error(half, np.asarray(plain)) < 0.02
