@@ -23,6 +23,7 @@ QUANTITIES = {
     "flops": ("nominal FLOPs", "{:.3g}"),
 }
 _RULES = {"linear": "proportional to the batch", "sqrt": "proportional to the batch's square root", "fixed": "fixed"}
+_MOST_LISTED = 7  # all the effects of three factors
 _MOVED = 1.02  # less than this is the rounding of epochs to whole batches
 
 
@@ -70,9 +71,17 @@ class Analysis:
         for effect in effects:
             if effect.estimate is None:
                 unknown[effect.obstacle].append(" x ".join(map(self.study.short, effect.levels)))
-        for why, names in unknown.items():
-            some = "some effects" if known else "the effect"
-            sentences.append(f"No estimate for {some} of {' or '.join(dict.fromkeys(names))}: {why}.")
+        if len(unknown) > _MOST_LISTED:
+            sentences.append(
+                f"Too many combinations of levels have no finished run to give {'the other effects' if known else 'any effect'}."
+                " effects.csv says what each one lacks."
+            )
+            sentences += [] if known else self._against_first(metric)
+        else:
+            for why, names in unknown.items():
+                some, names = "some effects" if known else "the effect", list(dict.fromkeys(names))
+                more = f" or {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+                sentences.append(f"No estimate for {some} of {' or '.join(names[:_MOST_LISTED])}{more}: {why}.")
         if any(effect.low is not None for effect in effects) and self._strata(metric).noise_is_unequal():
             spreads = [cell[metric]["std"] for cell in self.cells if cell[metric]["std"] is not None]
             sentences.append(
@@ -80,6 +89,19 @@ class Analysis:
                 f"{min(spreads):.1f} to {max(spreads):.1f}."
             )
         return sentences or ["No factor has two levels yet, so there is nothing to compare."]
+
+    def _against_first(self, metric: str) -> list[str]:
+        """Each cell's mean against the first one's, named by the levels in which the two differ."""
+        study, means = self.study, self.means(metric)
+        scored, sentences = [cell for cell in study.cells if cell.name in means], []
+        for cell in scored[1:]:
+            first = scored[0]
+            changes = [
+                f"{study.short(key)} {level}" for key, level in cell.levels.items() if level != first.levels[key]
+            ]
+            gain = means[cell.name] - means[first.name]
+            sentences.append(f"{', '.join(changes)}: {gain:+z.1f} points against the first cell, with no interval.")
+        return sentences
 
     def cautions(self) -> list[str]:
         """What a reader must know before the findings."""
