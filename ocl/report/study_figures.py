@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -36,6 +37,9 @@ def study_figures(analysis: Analysis) -> dict[str, Figure]:
         "compute": _compute,
         "curves": _curves,
     }
+    levels = [len(each) for each in analysis.study.varied.values()]
+    if len(levels) > 2 and len(analysis.study.cells) < math.prod(levels):  # a pair's means would mix unlike cells
+        del drawers["heat_map"], drawers["interaction"]
     return {name: draw(analysis) for name, draw in drawers.items()}
 
 

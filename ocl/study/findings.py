@@ -72,10 +72,8 @@ class Analysis:
             if effect.estimate is None:
                 unknown[effect.obstacle].append(" x ".join(map(self.study.short, effect.levels)))
         if len(unknown) > _MOST_LISTED:
-            sentences.append(
-                f"Too many combinations of levels have no finished run to give {'the other effects' if known else 'any effect'}."
-                " effects.csv says what each one lacks."
-            )
+            which = "the other effects" if known else "any effect"
+            sentences.append(f"Too few combinations of levels have a finished run to give {which}.")
             sentences += [] if known else self._against_first(metric)
         else:
             for why, names in unknown.items():

@@ -7,6 +7,8 @@ from scipy.stats import ttest_rel
 from statsmodels.formula.api import ols
 from statsmodels.stats.anova import anova_lm
 
+from ocl.report.study_figures import study_figures
+from ocl.runs.folder import RunFolder
 from ocl.study.effects import Strata, estimate_effects
 from ocl.study.findings import Analysis
 from ocl.study.folder import Cell, Study
@@ -149,18 +151,20 @@ def test_unequal_noise_is_noticed():
     assert Strata(FACTORS, [runs[0]._replace(value=0), *runs[1:]]).noise_is_unequal()
 
 
-def test_a_design_of_one_change_at_a_time_is_told_cell_by_cell():
+def test_a_design_of_one_change_at_a_time_is_told_cell_by_cell(workdir):
     factors = {f"objective.{name}": ["off", "on"] for name in "abcde"}
     levels = [{key: "on" if key == changed else "off" for key in factors} for changed in [None, *factors]]
     cells = [Cell(str(number), each, 1, 1, 1, 1, 1, 1, 1, {}) for number, each in enumerate(levels)]
     study = Study("", {}, factors, [0, 1], "flops", "linear", None, cells, {})
     spent = dict.fromkeys(("wall_hours", "device_hours", "step_device_hours", "compile_device_hours"), 1.0)
     results = [
-        Result(cell, seed, None, "done", None, {"knn_top1": 40 + 2 * number + seed}, 1.0, None, spent)
+        Result(cell, seed, RunFolder(workdir), "done", None, {"knn_top1": 40 + 2 * number + seed}, 1.0, None, spent)
         for number, cell in enumerate(cells)
         for seed in study.seeds
     ]
-    first, *rest = Analysis.of(study, results).findings("knn_top1")
+    analysis = Analysis.of(study, results)
+    assert set(study_figures(analysis)) == {"cost", "compute", "curves"}
+    first, *rest = analysis.findings("knn_top1")
     assert "to give any effect" in first
     assert [line.partition(" points")[0] for line in rest] == [
         f"{name} on: +{2 * n}.0" for n, name in enumerate("abcde", 1)
