@@ -4,14 +4,15 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, PRNGKeyArray, UInt8
+from jaxtyping import Float, Int, PRNGKeyArray
 from PIL import Image, ImageDraw, ImageFont
 
 from ocl.config.settings import MAE, Settings
 from ocl.config.validate import differences
 from ocl.data.dataset import Dataset
+from ocl.data.display import Pictures, only, viewable
 from ocl.data.loader import load_rows
-from ocl.data.pixels import PICTURE, PixelFormat
+from ocl.data.pixels import PixelFormat
 from ocl.errors import InputError
 from ocl.model.backbone import Backbone, Images, Weights
 from ocl.model.patches import patchify, unit_scale, unpatchify
@@ -22,11 +23,8 @@ from ocl.objectives.views import example_keys
 from ocl.runs.console import log
 from ocl.runs.folder import find_checkpoint
 
-Pictures = UInt8[np.ndarray, "images size size 3"]
-
 _TILE, _GAP, _TITLE = 160, 6, 24
 _ACROSS = 2
-_HIDDEN = (70, 90, 140)  # not a grey, so that hidden patches stand out in grey images too
 _OF_THE_WEIGHTS = ("model.width", "model.depth", "model.heads", "model.patch_size", "data.image_size", "data.channels")
 _FOLLOWED = ("model.norm_epsilon", "model.positions", "data.mean", "data.std")
 
@@ -117,12 +115,7 @@ def _sheet(panels: dict[str, Pictures], side: int) -> Image.Image:
 
 
 def _viewable(images: Float[jax.Array, "images size size channels"], settings: Settings) -> Pictures:
-    """Bands in false colour: the first, the middle and the last, each stretched over five deviations."""
-    pixels, values = PixelFormat.of(settings.data), np.asarray(images)
-    if pixels.kind != PICTURE:
-        values = 0.5 + (values - pixels.mean) / pixels.std / 5
-    shown = np.linspace(0, pixels.channels - 1, 3).round().astype(int)
-    return np.rint(255 * values[..., shown].clip(0, 1)).astype(np.uint8)
+    return viewable(np.asarray(images), PixelFormat.of(settings.data))
 
 
 def _only(
@@ -130,7 +123,4 @@ def _only(
     patches: Int[jax.Array | np.ndarray, "images patches"],
     settings: Settings,
 ) -> Pictures:
-    size = settings.model.patch_size
-    grid = settings.data.image_size // size
-    visible = (np.asarray(patches)[..., None] == np.arange(grid * grid)).any(axis=1).reshape(-1, grid, grid, 1)
-    return np.where(visible.repeat(size, 1).repeat(size, 2), _viewable(images, settings), np.array(_HIDDEN, np.uint8))
+    return only(_viewable(images, settings), np.asarray(patches), settings.model.patch_size)

@@ -6,7 +6,7 @@ import traceback
 import typer
 
 from ocl import __version__
-from ocl.cli import costs, data, encoders, jobs, planning, scoring, studies, training
+from ocl.cli import analyses, costs, data, encoders, jobs, planning, scoring, studies, training
 from ocl.cli.arguments import TAKES_SETTINGS
 from ocl.errors import UnexpectedError, explain
 
@@ -34,6 +34,7 @@ app.command(context_settings=TAKES_SETTINGS)(scoring.finetune)
 app.command()(encoders.export)
 app.command(context_settings=TAKES_SETTINGS)(studies.sweep)
 app.command()(studies.report)
+app.add_typer(analyses.app)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,8 +1,17 @@
 """Arguments that several commands take."""
 
-from typing import Annotated, Literal
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
+
+from ocl.errors import InputError
+
+Item = TypeVar("Item")
+Command = Callable[..., None]
 
 # `--config.key=value` looks like an option, and must reach the settings.
 TAKES_SETTINGS = {"ignore_unknown_options": True}
@@ -31,3 +40,56 @@ Dtype = Annotated[Literal["float32", "bfloat16"], typer.Option(help="bfloat16 is
 WhiteLevel = Annotated[
     float | None, typer.Option(min=1e-6, metavar="N", help="The value that is white in pictures of more than 8 bits.")
 ]
+IgnoreLabel = Annotated[
+    str, typer.Option(metavar="A,B|none", help="In segmentation: the mask values that are no class.")
+]
+Soap = Annotated[Path | None, typer.Option(metavar="FILE", help="A projection that `ocl analyze soap` fitted.")]
+
+_MOST_LISTED = 20
+
+
+def takes_options(group: type, name: str) -> Callable[[Command], Command]:
+    """Gives a command each field of a dataclass as an option, in place of its parameter of that `name`."""
+    options = inspect.signature(group).parameters
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+
+        @functools.wraps(command)
+        def with_options(**given: Any) -> None:
+            gathered = group(**{key: given.pop(key) for key in options})
+            command(**given, **{name: gathered})
+
+        parameters = [*(parameter for key, parameter in signature.parameters.items() if key != name), *options.values()]
+        parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+        with_options.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_options
+
+    return decorate
+
+
+def listed(given: Sequence[str] | None, flag: str, parse: Callable[[str], Item]) -> list[Item]:
+    """The distinct values of an option that may be repeated, or have commas or spaces between them."""
+    try:
+        values = [*dict.fromkeys(parse(part) for text in given or () for part in text.replace(",", " ").split())]
+    except InputError as error:
+        raise InputError(f"{flag} is {' '.join(given or ())}: {error}") from None
+    if given and not 0 < len(values) <= _MOST_LISTED:
+        raise InputError(f"{flag} takes from 1 to {_MOST_LISTED} values, but has {len(values)}.")
+    return values
+
+
+def positive(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise InputError(f"{text!r} is not a whole number from 1.")
+    return int(text)
+
+
+def ignored_labels(text: str) -> tuple[int, ...]:
+    try:
+        return () if text.strip().lower() in ("", "none") else tuple(int(part) for part in text.split(","))
+    except ValueError:
+        raise InputError(
+            f"--ignore-label must be whole numbers with commas between, or none, but is {text!r}."
+        ) from None

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from ocl.cli.arguments import Data, Dtype, EncoderName, ImageSize, Json, Pool, WhiteLevel
+from ocl.cli.arguments import Data, Dtype, EncoderName, ImageSize, Json, Pool, Soap, WhiteLevel
 from ocl.cli.output import print_json, print_skipped, print_table, standard_output_kept_clear
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ def export(
     to: Annotated[Literal["timm", "transformers", "mae"], typer.Option(help="The layout.")],
     out: Annotated[Path, typer.Option(metavar="PATH", help="A new folder, or for mae a .pth file.")],
     with_head: Annotated[bool, typer.Option("--with-head", help="Keep a fine-tuned model's classifier.")] = False,
+    soap: Soap = None,
     image_size: ImageSize = None,
     overwrite: Overwrite = False,
     json: Json = False,
@@ -30,7 +31,7 @@ def export(
     from ocl.encoders.export import export as write
 
     with standard_output_kept_clear():
-        result = write(encoder, to, out, with_head, overwrite, image_size)
+        result = write(encoder, to, out, with_head, overwrite, image_size, soap)
     if json:
         return print_json(result)
     difference, step = result["max_difference"], "" if result["step"] is None else f" at step {result['step']}"
@@ -45,6 +46,7 @@ def embed(
     out: Annotated[Path, typer.Option(metavar="NPZ", help="The file to write.")],
     split: Annotated[str | None, typer.Option(metavar="NAME", help="One split. Default: all of them.")] = None,
     pool: Pool = "cls",
+    soap: Soap = None,
     image_size: ImageSize = None,
     white_level: WhiteLevel = None,
     dtype: Dtype = "float32",
@@ -60,7 +62,7 @@ def embed(
     clock, out = Clock(process_age()), out.expanduser()
     with standard_output_kept_clear():
         embedding.check_out(out, overwrite)
-        loaded = open_encoder(encoder, data, image_size, white_level, dtype)
+        loaded = open_encoder(encoder, data, image_size, white_level, dtype, soap)
         result = embedding.embed(loaded, data, split, pool, out)
     result["cost"] = cost_of(loaded, clock)
     if json:
@@ -70,10 +72,13 @@ def embed(
     print_skipped(result["skipped"])
 
 
-def open_encoder(name: str, data: str, image_size: int | None, white_level: float | None, dtype: str) -> "Encoder":
+def open_encoder(
+    name: str, data: str, image_size: int | None, white_level: float | None, dtype: str, soap: Path | None
+) -> "Encoder":
     """A mistyped source is refused before any weights are fetched."""
     from ocl.data.sources import locate
     from ocl.encoders.load import Encoder, load_model
+    from ocl.encoders.soap import with_soap
 
     locate(data)
-    return Encoder(load_model(name).at_size(image_size).with_white(white_level), dtype)
+    return Encoder(with_soap(load_model(name), soap).at_size(image_size).with_white(white_level), dtype)

@@ -1,14 +1,13 @@
 """The options that make a run a job, for every command that trains."""
 
 import dataclasses
-import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ocl.cli.arguments import takes_options
 from ocl.cli.output import print_json, print_result, standard_output_kept_clear
 
 if TYPE_CHECKING:
@@ -55,20 +54,7 @@ class JobOptions:
         return self != JobOptions()
 
 
-def takes_job_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command each of the options in place of its parameter `job`."""
-    signature, options = inspect.signature(command), inspect.signature(JobOptions).parameters
-
-    @functools.wraps(command)
-    def with_options(**given: Any) -> None:
-        job = JobOptions(**{name: given.pop(name) for name in options})
-        command(**given, job=job)
-
-    parameters = [*(parameter for name, parameter in signature.parameters.items() if name != "job"), *options.values()]
-    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
-    with_options.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_options
+takes_job_options = takes_options(JobOptions, "job")
 
 
 def submit_job(

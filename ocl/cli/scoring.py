@@ -4,7 +4,20 @@ from typing import Annotated, Any
 
 import typer
 
-from ocl.cli.arguments import Data, Dtype, EncoderName, ImageSize, Json, Overrides, Pool, WhiteLevel, Workdir
+from ocl.cli.arguments import (
+    Data,
+    Dtype,
+    EncoderName,
+    IgnoreLabel,
+    ImageSize,
+    Json,
+    Overrides,
+    Pool,
+    Soap,
+    WhiteLevel,
+    Workdir,
+    ignored_labels,
+)
 from ocl.cli.encoders import open_encoder
 from ocl.cli.job_options import JobOptions, submit_job, takes_job_options
 from ocl.cli.output import print_json, print_skipped, print_table, score_in_words, standard_output_kept_clear
@@ -62,9 +75,8 @@ def evaluate(
     corruptions: Annotated[str | None, typer.Option(metavar="DIR", help="A test folder for each corruption.")] = None,
     pool: Pool = "cls",
     neighbours: Annotated[int, typer.Option(min=1, max=1000, help="knn and segment: how many vote.")] = 20,
-    ignore_label: Annotated[
-        str, typer.Option(metavar="A,B|none", help="segment: the mask values that are no class.")
-    ] = "255",
+    ignore_label: IgnoreLabel = "255",
+    soap: Soap = None,
     image_size: ImageSize = None,
     white_level: WhiteLevel = None,
     dtype: Dtype = "float32",
@@ -76,6 +88,10 @@ def evaluate(
 ) -> None:
     """Score an encoder. Settings and the options of a job apply to --full alone."""
     protocols = tuple(dict.fromkeys(name.strip().lower() for name in protocol.split(",")))
+    if soap and (full or "classifier" in protocols):
+        raise InputError(
+            "--soap is for knn, segment and the quick linear probe: a trained head expects its own features."
+        )
     if full:
         quick_only = test or corruptions or pool != "cls"
         if protocols != ("linear",) or workdir is None or quick_only:
@@ -98,13 +114,13 @@ def evaluate(
     from ocl.evaluate.question import Question
     from ocl.runs.clock import Clock, process_age
 
-    clock, ignored = Clock(process_age()), _labels(ignore_label)
+    clock, ignored = Clock(process_age()), ignored_labels(ignore_label)
     chosen = split, train_split, holdout, labels_per_class, seed, pool, neighbours
     question = Question(data, protocols, *chosen, tuple(test or ()), corruptions, ignored)
     from ocl.evaluate.protocols import evaluate as score
 
     with standard_output_kept_clear():
-        results = score(open_encoder(encoder, data, image_size, white_level, dtype), question, clock)
+        results = score(open_encoder(encoder, data, image_size, white_level, dtype, soap), question, clock)
     print_json(results[0] | ({"results": results} if len(results) > 1 else {})) if json else _print_scores(results)
 
 
@@ -127,15 +143,6 @@ def _train(
         begun = record.settings if (record := run.record()) else None
         settings = classifier_settings(objective, encoder, data, recipe, [*as_settings, *overrides], begun)
     submit_job(job, settings, run, json) if job.asked_for else train_here(settings, run, None, json)
-
-
-def _labels(text: str) -> tuple[int, ...]:
-    try:
-        return () if text.strip().lower() in ("", "none") else tuple(int(part) for part in text.split(","))
-    except ValueError:
-        raise InputError(
-            f"--ignore-label must be whole numbers with commas between, or none, but is {text!r}."
-        ) from None
 
 
 def _print_scores(results: list[dict[str, Any]]) -> None:

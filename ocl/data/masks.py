@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, Shaped
 from PIL import Image
 
 from ocl.data.decode import decode, open_image, upright
@@ -13,7 +13,7 @@ from ocl.data.transforms import EvalCrop
 from ocl.data.walk import IMAGES, MASKS
 from ocl.errors import DamagedError, InputError
 
-_SUFFIXES = (".png", ".PNG", ".tif", ".tiff", ".bmp", ".gif")
+SUFFIXES = (".png", ".PNG", ".tif", ".tiff", ".bmp", ".gif")
 
 
 def images_folder(root: Path) -> Path:
@@ -27,25 +27,46 @@ def find_mask(image: Path) -> Path:
         raise InputError(f"Segmentation needs folders named images and masks side by side, but {image} is in neither.")
     within = image.relative_to(folder)
     names = [spelling for name in MASKS for spelling in (name, name.title())]
-    candidates = (folder.with_name(name) / within.with_suffix(suffix) for name in names for suffix in _SUFFIXES)
+    candidates = (folder.with_name(name) / within.with_suffix(suffix) for name in names for suffix in SUFFIXES)
     if mask := next(filter(Path.is_file, candidates), None):
         return mask
     raise InputError(f"{image} has no mask: it should be {folder.with_name(MASKS[0]) / within.with_suffix('.png')}.")
 
 
+def has_mask(image: Path) -> bool:
+    try:
+        return bool(find_mask(image))
+    except InputError:
+        return False
+
+
 def read_mask(image: Path, crop: EvalCrop) -> Int[np.ndarray, "size size"]:
-    """The class of each pixel that the evaluation crop shows. A palette's indices are classes, and not its colours."""
+    """The class of each pixel that the evaluation crop shows."""
     path = find_mask(image)
+    return cropped(classes_in(open_mask(path), path), size_of(decode(image.read_bytes())), crop, path)
+
+
+def open_mask(path: Path) -> Shaped[np.ndarray, "height width channels"]:
+    """Without any alpha. A palette's indices are the values, and not its colours."""
     try:
         mask = upright(open_image(path.read_bytes()))
-        values = np.asarray(mask)
+        return np.atleast_3d(np.asarray(mask))[..., : 1 if mask.mode == "LA" else 3]
     except Exception as error:  # decoders raise many kinds of error on damaged files
         raise DamagedError(f"its mask, {path.name}, cannot be read") from error
-    if values.ndim == 3 and (values[..., :3] != values[..., :1]).any() and mask.mode != "LA":
+
+
+def classes_in(values: Shaped[np.ndarray, "height width channels"], path: Path) -> Shaped[np.ndarray, "height width"]:
+    if (values != values[..., :1]).any():
         raise InputError(f"{path} has colours. A mask holds a class number for each pixel: grey, or with a palette.")
-    width, height = size_of(decode(image.read_bytes()))
-    if abs(mask.width * height - mask.height * width) > max(width, height):
-        raise InputError(f"{path} is {mask.width} x {mask.height}, but its image is {width} x {height}.")
-    classes = Image.fromarray(np.atleast_3d(values)[..., 0].astype(np.int32))
-    fitted = classes.resize((width, height), Image.Resampling.NEAREST)
+    return values[..., 0]
+
+
+def cropped(
+    mask: Shaped[np.ndarray, "height width"], sides: tuple[int, int], crop: EvalCrop, path: Path
+) -> Int[np.ndarray, "size size"]:
+    """The mask of an image with those `sides`, at any scale, as the evaluation crop shows it."""
+    (down, across), (width, height) = mask.shape, sides
+    if abs(across * height - down * width) > max(width, height):
+        raise InputError(f"{path} is {across} x {down}, but its image is {width} x {height}.")
+    fitted = Image.fromarray(mask.astype(np.int32)).resize(sides, Image.Resampling.NEAREST)
     return dataclasses.replace(crop, filter="nearest")(fitted)[..., 0]

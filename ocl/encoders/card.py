@@ -20,6 +20,7 @@ _NORM_OF_MEAN = (
     "This encoder was fine-tuned on the mean of the patches, taken before the last norm, and its CLS was not trained. "
     "For the features that its classifier read, apply that norm to the mean of the last block's patches."
 )
+_SOAP = "`soap` is one linear layer that takes positional components out. It applies to any token after the last norm."
 _PROTOCOLS = {"knn": "kNN", "linear": "linear probe", "segment": "patch kNN", "classifier": "its own head"}
 
 
@@ -37,6 +38,7 @@ def model_card(model: Model, layout: Layout, path: Path) -> str:
         "These lines need neither JAX nor ocl. Change the path if the export has moved.",
         _fenced("\n".join(usage_lines(model, layout, path))),
         *[_NORM_OF_MEAN] * model.norm_of_mean,
+        *[_SOAP] * (model.soap is not None),
         "## Training",
         _training(model, record),
         "## Cost",
@@ -54,7 +56,7 @@ def model_card(model: Model, layout: Layout, path: Path) -> str:
 def usage_lines(model: Model, layout: Layout, path: Path) -> list[str]:
     """From an image file to features."""
     pixels, crop = model.pixels, model.crop
-    library, *loading = layout.loading_lines(model, path)
+    (library, *loading), output = layout.program(model, path)
     if pixels.kind == PICTURE:
         imports = ["import torch", library, "from PIL import Image, ImageOps"]
         mode = "L" if pixels.channels == 1 else "RGB"
@@ -80,7 +82,7 @@ def usage_lines(model: Model, layout: Layout, path: Path) -> list[str]:
             "pixels = ((tile - mean) / std)[None]",
         ]
     result, size = ("logits", len(model.classes)) if model.classes else ("features", model.shape.width)
-    running = ["with torch.no_grad():", f"    {result} = {layout.output(model)}  # [1, {size}]"]
+    running = ["with torch.no_grad():", f"    {result} = {output}  # [1, {size}]"]
     return [*imports, "", *loading, "", *reading, *running]
 
 
@@ -121,7 +123,8 @@ def _scores(model: Model) -> str:
 
 def _score_row(result: dict[str, Any]) -> tuple[str, ...]:
     few = f", {result['labels_per_class']} labels a class" if result.get("labels_per_class") else ""
-    how = f"{_PROTOCOLS[result['protocol']]} ({result['capacity']['features']}, {result['image_size']} px{few})"
+    soap = ", with SOAP" * result.get("soap", False)
+    how = f"{_PROTOCOLS[result['protocol']]} ({result['capacity']['features']}, {result['image_size']} px{few}{soap})"
     return how, f"{_code(_short(result['data']))}, split {_code(_short(result['split']))}", *_figures(result)
 
 

@@ -21,6 +21,7 @@ from ocl.encoders.layouts.base import CONFIG, NOTE, Layout
 from ocl.encoders.layouts.transformers import PROCESSOR
 from ocl.encoders.load import Encoder, with_weights
 from ocl.encoders.model import Model
+from ocl.encoders.soap import as_file, with_soap
 from ocl.encoders.tensors import import_torch
 from ocl.errors import InputError, OclError, suggestion
 from ocl.runs.console import log
@@ -31,7 +32,13 @@ _CARD = "README.md"
 
 
 def export(
-    encoder: str, to: str, out: Path, with_head: bool = False, overwrite: bool = False, image_size: int | None = None
+    encoder: str,
+    to: str,
+    out: Path,
+    with_head: bool = False,
+    overwrite: bool = False,
+    image_size: int | None = None,
+    soap: Path | None = None,
 ) -> dict[str, Any]:
     if to not in LAYOUTS:
         raise InputError(f"--to must be one of {', '.join(LAYOUTS)}, but is {to!r}.{suggestion(to, LAYOUTS)}")
@@ -41,7 +48,11 @@ def export(
     model = find_model(encoder)
     if with_head and not model.classes:
         raise InputError(f"--with-head was given, but {encoder} has no classifier. `ocl finetune` trains one.")
-    model = with_weights(model).at_size(image_size)
+    if with_head and soap:
+        raise InputError(
+            "--soap does not go with --with-head: the classifier expects the features that it learnt from."
+        )
+    model = with_soap(with_weights(model), soap).at_size(image_size)
     model = model if with_head else model.without_head()
     if to != "transformers" and model.shape.norm_epsilon != NORM_EPSILON:
         log.warning(
@@ -54,6 +65,8 @@ def export(
             folder.mkdir()
             draft = folder if layout.is_folder else folder / out.name
             layout.write(model, draft)
+            if model.soap is not None:
+                layout.soap_file(draft).write_bytes(as_file(model.soap, model))
             difference = _difference(model, layout, draft)
             (folder / card.name).write_text(model_card(model, layout, out), errors="backslashreplace")
             _put_in_place(folder, card.parent, layout)
@@ -66,6 +79,7 @@ def export(
         "encoder": model.name,
         "step": model.step,
         "classes": len(model.classes),
+        "soap": None if model.soap is None else str(layout.soap_file(out)),
         "max_difference": difference,
         "cost": model.cost,
     }
@@ -132,8 +146,9 @@ def _difference(model: Model, layout: Layout, path: Path) -> float | None:
     ours = ours @ model.head["kernel"] + model.head["bias"] if model.classes else ours
     normalised = ((values - pixels.mean) / pixels.std).astype(np.float32).transpose(0, 3, 1, 2)
     scope = {"torch": torch, "pixels": torch.from_numpy(normalised)}
+    lines, output = layout.program(model, path)
     with torch.no_grad():
-        exec("\n".join([*layout.loading_lines(model, path), f"theirs = {layout.output(model)}"]), scope)
+        exec("\n".join([*lines, f"theirs = {output}"]), scope)
     difference = float(np.abs(scope["theirs"].numpy() - ours).max() / np.abs(ours).max())
     if not difference <= _TOLERANCE:
         raise OclError(f"In {layout.needs}, the export's features differ from ocl's by {difference:.2g}: not written.")

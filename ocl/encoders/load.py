@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 from PIL import Image
 
 from ocl.data.decode import from_array, from_pillow
@@ -41,16 +41,19 @@ def with_weights(model: Model) -> Model:
 class Encoder:
     """Call it on images to get their features. It masks nothing, and computes in float32 unless told otherwise."""
 
-    def __init__(self, model: Model, dtype: str = "float32") -> None:
+    def __init__(self, model: Model, dtype: str = "float32", rows: int | None = None) -> None:
+        """Each device takes `rows` images at a time."""
         self.model, self.step, self.dtype = model, model.step, dtype
         self.image_size, self.channels, self.width = model.shape.image_size, model.shape.channels, model.shape.width
         self.devices = devices = Devices(jax.local_devices())
-        self.batch_size = devices.count * _ROWS.get(devices.platform, _ACCELERATOR_ROWS)
+        self.batch_size = devices.count * (rows or _ROWS.get(devices.platform, _ACCELERATOR_ROWS))
         self.weights = jax.device_put(model.weights, devices.everywhere)
-        backbone = Backbone(model.shape, model.pixels.mean, model.pixels.std, Compute(dtype))
-        self._embed = jax.jit(
-            functools.partial(_embed, backbone, model.norm_of_mean or model.pool == "mean"), static_argnums=2
+        self.backbone = Backbone(model.shape, model.pixels.mean, model.pixels.std, Compute(dtype))
+        # Not a method, which would tie the encoder into a cycle, and keep its weights until that is collected.
+        self.features = functools.partial(
+            _features, self.backbone, model.norm_of_mean or model.pool == "mean", model.soap
         )
+        self._embed = jax.jit(self.features, static_argnums=2)
 
     def __call__(
         self,
@@ -92,11 +95,20 @@ class Encoder:
             raise InputError(f"An image cannot be used: {error}.") from None
 
 
-def _embed(backbone: Backbone, norm_of_mean: bool, weights: Weights, images: Images, pool: str) -> Array:
-    """The mean is taken after the last norm, unless that norm was trained on the mean."""
-    if pool == "mean" and not norm_of_mean:
-        return backbone.embed(weights, images, "none").mean(axis=1)
-    return backbone.embed(weights, images, pool)
+def _features(
+    backbone: Backbone,
+    norm_of_mean: bool,
+    soap: Float[np.ndarray, "width width"] | None,
+    weights: Weights,
+    images: Images,
+    pool: str,
+    views: Int[Array, "batch views patches"] | None = None,
+) -> Float[Array, "batch ... width"]:
+    """Of whole images, or of their `views`. The mean is taken after the last norm, unless that was trained on it."""
+    own = "none" if pool == "mean" and not norm_of_mean else pool
+    found = backbone.embed(weights, images, own) if views is None else backbone.embed_views(weights, images, views, own)
+    found = found if own == pool else found.mean(axis=-2)
+    return found if soap is None else jax.numpy.matmul(found, soap.T, precision="highest")
 
 
 def load_encoder(encoder: str | os.PathLike[str], *, image_size: int | None = None) -> Encoder:

@@ -33,6 +33,7 @@ class Model:
     run: RunFolder | None = None
     trained_on: str = ""  # digests of a sample of a classifier's training images
     norm_of_mean: bool = False  # `pool` was `mean` until the head was taken off
+    soap: np.ndarray | None = None  # a [width, width] matrix that the features are multiplied by
 
     @classmethod
     def of_run(cls, run: RunFolder, record: Record, step: int) -> "Model":

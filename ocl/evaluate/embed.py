@@ -1,6 +1,5 @@
 """`ocl embed`: the features of a source, as an .npz file."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from ocl.data.examples import UNLABELLED
 from ocl.encoders.load import Encoder
 from ocl.errors import InputError
 from ocl.evaluate.features import extract
-from ocl.runs.files import replacing
+from ocl.runs.files import check_can_write, replacing
 
 
 def check_out(out: Path, overwrite: bool) -> None:
@@ -19,9 +18,7 @@ def check_out(out: Path, overwrite: bool) -> None:
         raise InputError(f"--out must name an .npz file, but is {out}.")
     if out.exists() and not overwrite:
         raise InputError(f"{out} already exists. Add --overwrite to replace it.")
-    folder = next(filter(Path.exists, out.absolute().parents))
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InputError(f"Cannot write {out}: {folder} is not a folder that you may write to.")
+    check_can_write(out)
 
 
 def embed(encoder: Encoder, data: str, split: str | None, pool: str, out: Path) -> dict[str, Any]:
@@ -50,6 +47,7 @@ def embed(encoder: Encoder, data: str, split: str | None, pool: str, out: Path) 
         "examples": len(paths),
         "width": encoder.width,
         "pool": pool,
+        "soap": encoder.model.soap is not None,
         "splits": list(chosen),
         "skipped": [damage._asdict() for damage in skipped],
     }

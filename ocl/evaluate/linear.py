@@ -54,6 +54,17 @@ def fit_probe(
     return Probe(kernel, layer[-1] - problem.mean @ kernel, c, int(sum(held.sum() for held in folds)))
 
 
+def linear_classifier(
+    features: Float[np.ndarray, "examples width"],
+    labels: Int[np.ndarray, " examples"],
+    tick: Callable[[], None] = lambda: None,
+) -> Callable[[Float[np.ndarray, "*images width"]], Int[np.ndarray, "*images"]]:
+    """The probe as a function from features to labels, which need not be numbered from zero."""
+    classes, numbers = np.unique(labels, return_inverse=True)
+    probe = fit_probe(features, numbers, len(classes), tick)
+    return lambda asked: classes[(asked @ probe.kernel + probe.bias).argmax(axis=-1)]
+
+
 def _folds(labels: Int[np.ndarray, " examples"]) -> list[np.ndarray]:
     """Stratified, and only as many as hold enough examples. A class's only example always trains."""
     fold = np.full(len(labels), -1)

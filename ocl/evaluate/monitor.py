@@ -16,7 +16,7 @@ from ocl.data.transforms import EvalCrop
 from ocl.errors import DivergedError
 from ocl.evaluate.collapse import COLLAPSED_RANK, rankme
 from ocl.evaluate.knn import knn_predict
-from ocl.evaluate.linear import fit_probe
+from ocl.evaluate.linear import linear_classifier
 from ocl.model.backbone import Images, Weights
 from ocl.runs.clock import Clock
 from ocl.runs.console import log
@@ -125,8 +125,6 @@ def _accuracies(
         return {}
     scores = {"knn_top1": 100 * float(np.mean(knn_predict(known, labels, asked) == truth))}
     if linear:
-        classes, numbers = np.unique(labels, return_inverse=True)
-        probe = fit_probe(known, numbers, len(classes), clock.tick)
-        right = classes[(asked @ probe.kernel + probe.bias).argmax(axis=1)] == truth
+        right = linear_classifier(known, labels, clock.tick)(asked) == truth
         scores |= {"linear_top1": 100 * float(right.mean()), "examples": len(truth), "train_examples": len(labels)}
     return scores

@@ -1,6 +1,7 @@
 """`ocl eval`: the protocols by name, and their results with the cost beside them."""
 
 import dataclasses
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -26,11 +27,12 @@ def evaluate(encoder: Encoder, question: Question, clock: Clock) -> list[dict[st
     model, results = encoder.model, _PROTOCOLS[question.protocols[0]](encoder, question)
     data = question.data if question.data.startswith("tfds:") else str(locate(question.data) or question.data)
     context: dict[str, Any] = {"encoder": model.name, "step": model.step, "data": data}
-    context |= {"image_size": encoder.image_size}
+    context |= {"image_size": encoder.image_size, "soap": model.soap is not None}
     context |= {"dtype": encoder.dtype, "cost": cost_of(encoder, clock), "encoder_cost": model.cost}
     results = [result | context for result in results]
     for result in results if model.run else ():
         asked = dataclasses.asdict(question) | {"protocols": None, "data": data}
+        asked |= {} if model.soap is None else {"soap": zlib.crc32(model.soap.tobytes())}
         try:
             scores.keep(model.run, result, [asked, encoder.image_size, encoder.dtype, model.pixels.white])  # type: ignore[arg-type]
         except OSError as error:

@@ -1,9 +1,9 @@
 """Segmentation without training: each patch takes the class of its nearest training patches."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -17,6 +17,7 @@ from ocl.errors import DamagedError, InputError
 from ocl.evaluate.features import in_batches
 from ocl.evaluate.knn import TEMPERATURE, knn_predict
 from ocl.evaluate.question import Question, choose_splits
+from ocl.runs.console import with_progress
 
 MAX_BANK = 2**20  # patches
 _QUERY_PATCHES = 2**16  # scored together, as each search sends the whole bank to the device
@@ -28,39 +29,63 @@ _VOID = -1
 Patches = tuple[Float[np.ndarray, "patches width"], Int[np.ndarray, "patches pixels"]]
 
 
+class Segmented(NamedTuple):
+    counts: Int[np.ndarray, "images projections 3 classes"]  # as `overlap` gives them
+    classes: Int[np.ndarray, " classes"]
+    bank_patches: int
+    train_examples: int
+    skipped: list[Damage]
+
+
 def score_segments(encoder: Encoder, question: Question) -> list[dict[str, Any]]:
     root = sources.locate(question.data)
     source = sources.open_source(str(images_folder(root)) if root else question.data)
     source, train, split = choose_splits(source, question, encoder.model, labelled=False)
     assert split is not None
-    for name in (train, split):
-        for position in range(len(source.splits[name])):
-            find_mask(Path(source.splits[name].name(position)))
-    skipped: list[Damage] = []
-    bank, labels, classes, images = _bank(encoder, source.splits[train], question, skipped)
-    counts = []
-    scored = _patches(encoder, source.splits[split], question, f"Segmenting {split}", skipped)
-    while group := list(itertools.islice(scored, max(_QUERY_PATCHES // encoder.model.shape.grid**2, 1))):
-        features, masks = map(np.stack, zip(*group, strict=True))
-        unknown = np.setdiff1d(masks, [_VOID, *classes])
-        sources.check_known([str(label) for label in unknown], f"The split {split}", f"the split {train}")
-        predictions = knn_predict(bank, labels, features.reshape(-1, encoder.width), question.neighbours)
-        counts += [overlap(*pair, classes) for pair in zip(predictions.reshape(len(group), -1), masks, strict=True)]
-    if not np.any(counts):
-        raise InputError(f"The split {split} has no pixel to score.")
-    capacity = {"features": "patches", "width": encoder.width, "parameters": 0, "bank_patches": len(bank)}
+    found = segment(encoder, {name: source.splits[name] for name in (train, split)}, question)
+    capacity = {"features": "patches", "width": encoder.width, "parameters": 0, "bank_patches": found.bank_patches}
+    voting = {"neighbours": min(question.neighbours, found.bank_patches), "temperature": TEMPERATURE}
     return [
         {
             "protocol": "segment",
             "split": split,
-            **mean_iou(np.array(counts), classes),
+            **mean_iou(found.counts[:, 0], found.classes),
             "train_split": train,
-            "train_examples": images,
+            "train_examples": found.train_examples,
             "ignored_labels": list(question.ignored_labels),
-            "capacity": capacity | {"neighbours": min(question.neighbours, len(bank)), "temperature": TEMPERATURE},
-            "skipped": [damage._asdict() for damage in skipped],
+            "capacity": capacity | voting,
+            "skipped": [damage._asdict() for damage in found.skipped],
         }
     ]
+
+
+def segment(
+    encoder: Encoder,
+    splits: Mapping[str, Examples],
+    question: Question,
+    projections: Sequence[Float[np.ndarray, "width width"] | None] = (None,),
+    most: int = MAX_BANK,
+) -> Segmented:
+    """Learns from the first of two splits, of which it keeps at `most` so many patches, and segments the second."""
+    (train, known), (split, asked) = splits.items()
+    for examples in (known, asked):
+        for position in range(len(examples)):
+            find_mask(Path(examples.name(position)))
+    skipped: list[Damage] = []
+    bank, labels, classes, images = _bank(encoder, known, question, most, skipped)
+    counts, scored = [], _patches(encoder, asked, question, f"Segmenting {split}", skipped)
+    while group := list(itertools.islice(scored, max(_QUERY_PATCHES // encoder.model.shape.grid**2, 1))):
+        features, masks = map(np.stack, zip(*group, strict=True))
+        unknown = np.setdiff1d(masks, [_VOID, *classes])
+        sources.check_known([str(label) for label in unknown], f"The split {split}", f"the split {train}")
+        queries, votes = features.reshape(-1, encoder.width), []
+        for matrix in with_progress(projections, len(projections), "Projections"):
+            voters, asking = (part if matrix is None else part @ matrix.T for part in (bank, queries))
+            votes.append(knn_predict(voters, labels, asking, question.neighbours).reshape(len(group), -1))
+        counts += [[overlap(each[at], mask, classes) for each in votes] for at, mask in enumerate(masks)]
+    if not np.any(counts):
+        raise InputError(f"The split {split} has no pixel to score.")
+    return Segmented(np.array(counts), classes, len(bank), images, skipped)
 
 
 def overlap(
@@ -74,13 +99,18 @@ def overlap(
     return np.array([np.bincount(np.searchsorted(classes, pixels), minlength=len(classes)) for pixels in sets])
 
 
+def iou(counts: Float[np.ndarray, "*sets 3 classes"]) -> Float[np.ndarray, "*sets classes"]:
+    """In percent, and NaN for a class that is neither present nor predicted."""
+    right, predicted, true = np.moveaxis(counts, -2, 0)
+    union = predicted + true - right
+    return 100 * right / np.where(union > 0, union, np.nan)
+
+
 def mean_iou(counts: Int[np.ndarray, "images 3 classes"], classes: Int[np.ndarray, " classes"]) -> dict[str, Any]:
     """The mean over the classes that are present or predicted. The interval is a bootstrap over images."""
 
     def by_class(times: np.ndarray) -> np.ndarray:
-        right, predicted, true = np.tensordot(times, counts, 1)
-        union = predicted + true - right
-        return 100 * right / np.where(union > 0, union, np.nan)
+        return iou(np.tensordot(times, counts, 1))
 
     rng, images = np.random.default_rng(0), len(counts)
     draws = [by_class(np.bincount(rng.integers(images, size=images), minlength=images)) for _ in range(_RESAMPLES)]
@@ -98,17 +128,17 @@ def mean_iou(counts: Int[np.ndarray, "images 3 classes"], classes: Int[np.ndarra
 
 
 def _bank(
-    encoder: Encoder, examples: Examples, question: Question, skipped: list[Damage]
+    encoder: Encoder, examples: Examples, question: Question, most: int, skipped: list[Damage]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Training patches with the class of most of their pixels; every class seen; and the number of images."""
-    share, rng = MAX_BANK / (len(examples) * encoder.model.shape.grid**2), np.random.default_rng(0)
+    share, rng = most / (len(examples) * encoder.model.shape.grid**2), np.random.default_rng(0)
     features, labels, seen = [], [], set()
     for values, mask in _patches(encoder, examples, question, "Embedding the training patches", skipped):
         present = np.unique(mask)
-        most = present[np.argmax([(mask == label).sum(axis=1) for label in present], axis=0)]
-        kept = (most != _VOID) & (rng.random(len(most)) < share)
+        usual = present[np.argmax([(mask == label).sum(axis=1) for label in present], axis=0)]
+        kept = (usual != _VOID) & (rng.random(len(usual)) < share)
         features.append(values[kept])
-        labels.append(most[kept])
+        labels.append(usual[kept])
         seen |= set(present.tolist())
     classes = np.array(sorted(seen - {_VOID}))
     if len(classes) < 2 or not sum(map(len, labels)):

@@ -7,12 +7,15 @@ from jaxtyping import Array, Float
 Heads = Float[Array, "batch tokens heads features"]
 
 
+def attention_weights(query: Heads, key: Heads) -> Float[Array, "batch heads queries keys"]:
+    scores = jnp.einsum("bqhf,bkhf->bhqk", query, key, preferred_element_type=jnp.float32)
+    return jax.nn.softmax(scores * query.shape[-1] ** -0.5)
+
+
 def plain_attention(query: Heads, key: Heads, value: Heads, length: int) -> Heads:
     """Attention to the first `length` keys; the rest are padding."""
     key, value = key[:, :length], value[:, :length]
-    scores = jnp.einsum("bqhf,bkhf->bhqk", query, key, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(scores * query.shape[-1] ** -0.5).astype(value.dtype)
-    return jnp.einsum("bhqk,bkhf->bqhf", weights, value)
+    return jnp.einsum("bhqk,bkhf->bqhf", attention_weights(query, key).astype(value.dtype), value)
 
 
 def fused_attention(query: Heads, key: Heads, value: Heads, length: int) -> Heads:

@@ -11,7 +11,7 @@ from ocl.config.settings import Settings
 from ocl.model.patches import normalise, patchify
 from ocl.model.pure import PureModule, Weights
 from ocl.model.shape import Compute, ViTShape
-from ocl.model.vit import Gates, ViT
+from ocl.model.vit import Gates, Layer, ViT
 
 Images = Shaped[Array, "batch size size channels"]  # uint8, or float32 in the units of the mean
 
@@ -52,6 +52,11 @@ class Backbone:
         visible = jax.vmap(lambda image, indices: image[indices])(patches, views)
         features = self._apply(weights, visible.reshape(batch * count, length, -1), views.reshape(-1, length), pool)
         return features.reshape(batch, count, *features.shape[1:])
+
+    def trace(self, weights: Weights, images: Images) -> list[Layer]:
+        """The inside of each block, for whole images with their patches in order."""
+        patches = normalise(patchify(images, self.shape.patch_size), self.mean, self.std)
+        return self._vit(weights, patches, method="trace")
 
     def _apply(
         self,

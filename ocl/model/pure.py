@@ -34,12 +34,12 @@ class PureModule:
             for name, shape in self.weight_shapes.items()
         }
 
-    def __call__(self, weights: Weights, *arguments: Any) -> jax.Array:
+    def __call__(self, weights: Weights, *arguments: Any, method: str = "__call__") -> Any:
         state = jax.tree.unflatten(self._tree, [weights[name] for name in self.weight_shapes])
         module: Any = nnx.merge(self._graph, state)
         # Accelerators round the inputs of float32 products to fewer bits unless they are told not to.
         with jax.default_matmul_precision("highest") if self._dtype == "float32" else contextlib.nullcontext():
-            return module(*arguments)
+            return getattr(module, method)(*arguments)
 
 
 def _initial(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:

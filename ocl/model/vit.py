@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from ocl.model.attention import ATTENTION, plain_attention
+from ocl.model.attention import ATTENTION, Heads, attention_weights, plain_attention
 from ocl.model.kernels.attention import packed_attention
 from ocl.model.kernels.gelu import bias_gelu
 from ocl.model.kernels.norm import add_norm
@@ -21,6 +22,15 @@ Gates = Float[Array, "batch ... 2"] | None  # for drop path: a factor for attent
 # The values of `Compute.attention` and `Compute.fusions` that use kernels. No setting gives the second, which
 # emulates them on any device, for tests.
 PALLAS, INTERPRET = "pallas", "interpret"
+
+
+class Layer(NamedTuple):
+    """What one block did, in float32. The first token is CLS."""
+
+    attention: Float[Array, "batch heads tokens tokens"]
+    heads: Heads  # their outputs, before they are mixed
+    tokens: Tokens  # the block's output
+    normed: Tokens  # the same after the encoder's last norm
 
 
 def layer_norm(shape: ViTShape, dtype: str, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -83,6 +93,11 @@ class Block(nnx.Module):
             return self(x, length, gates, normed=normed), None
         x, hidden = self._up_to_fc2(x, normed, length, gates, cls_only=False)
         return self._add_norm(x, self.fc2, hidden, following.norm1, gates, 1)
+
+    def look(self, x: Tokens) -> tuple[Float[Array, "batch heads tokens tokens"], Heads]:
+        """The attention and the heads' outputs. Beside a call of the block, XLA computes them once for both."""
+        query, key, value = self._split(per_token(self.qkv, self.norm1(x)), 3)
+        return attention_weights(query, key), plain_attention(query, key, value, x.shape[1]).astype(jnp.float32)
 
     def _up_to_fc2(
         self, x: Tokens, normed: Tokens | None, length: int, gates: Gates, cls_only: bool
@@ -168,6 +183,14 @@ class ViT(nnx.Module):
         x = run_blocks(self.blocks, x, length, gates, cls_only=pool == "cls").astype(jnp.float32)
         kept = x[:, 0] if pool == "cls" else x[:, :length] if pool == "all" else x[:, 1:length]
         return self.norm(kept.mean(axis=1) if pool == "mean" else kept)
+
+    def trace(self, patches: Float[Array, "batch patches values"]) -> list[Layer]:
+        """Every block's work on whole images. It is for a ViT with plain attention, which pads nothing."""
+        x, layers = self._tokens(patches, jnp.arange(patches.shape[1])[None]), []
+        for block in self.blocks:
+            looked, x = block.look(x), block(x, x.shape[1])
+            layers.append(Layer(*looked, x.astype(jnp.float32), self.norm(x.astype(jnp.float32))))
+        return layers
 
     def _tokens(self, patches: Float[Array, "batch patches values"], places: Int[Array, "#batch patches"]) -> Tokens:
         shape, x = self.shape, per_token(self.patch_embed, patches)

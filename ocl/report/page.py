@@ -4,7 +4,8 @@ import base64
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -12,8 +13,12 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from ocl import __version__
+from ocl.errors import InputError
 from ocl.runs.console import cost_in_words, duration, hours
+from ocl.runs.files import write_atomically
 
+_DISTINCT_COLOURS = 7
+_COLUMNS = 3
 _STYLE: Any = {
     "text.parse_math": False,  # a level may have dollar signs in it
     "font.size": 9,
@@ -43,6 +48,26 @@ def panels(rows: int, columns: int, width: float = 4.2) -> tuple[Figure, Any]:
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
+def grid_of_panels(count: int, height: float = 3.1) -> tuple[Figure, Any]:
+    """In rows of three, as a flat array."""
+    rows = -(-count // _COLUMNS)
+    figure, axes = panels(rows, min(count, _COLUMNS), width=3.1)
+    figure.set_figheight(height * rows)
+    for axis in axes.flat[count:]:
+        axis.set_visible(False)
+    return figure, axes.flat[:count]
+
+
+def colour_of(level: int, levels: int) -> Any:
+    return f"C{level}" if levels <= _DISTINCT_COLOURS else matplotlib.colormaps["turbo"]((level + 0.5) / levels)
+
+
+def brief(text: str, most: int = 20) -> str:
+    """For a figure. SVG can hold neither control characters nor the stray bytes of a file's name."""
+    text = "".join(character if character.isprintable() else "?" for character in text)
+    return text if len(text) <= most else f"…{text[1 - most :]}"
+
+
 def saved(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format=kind, metadata={"CreationDate" if kind == "pdf" else "Date": None})
@@ -59,6 +84,17 @@ def render(template: str, **values: Any) -> bytes:
     )
     environment.filters |= {"hours": hours, "duration": duration, "cost": cost_in_words, "inline": _inline}
     return environment.get_template(template).render(version=__version__, **values).encode(errors="replace")
+
+
+def write_files(place: Path, files: Mapping[str, bytes]) -> None:
+    try:
+        place.mkdir(parents=True, exist_ok=True)
+        for name, contents in files.items():
+            write_atomically(place / name, contents)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write the report in {place}: {error.strerror}. --out names another folder."
+        ) from error
 
 
 def _inline(figure: Figure) -> str:

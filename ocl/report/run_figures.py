@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
-from ocl.report.page import panels
+from ocl.report.page import grid_of_panels, panels
 from ocl.runs.clock import PHASES
 from ocl.runs.console import duration
 
@@ -17,21 +17,18 @@ _CURVES = {
     "grad_norm": "gradient norm",
     "images_per_second": "images a second",
 }
-_COLUMNS = 3
 
 
 def curves(rows: Sequence[Mapping[str, float]]) -> Figure | None:
     names = [name for name in _CURVES if any(name in row for row in rows)]
     if not names:
         return None
-    figure, axes = panels(-(-len(names) // _COLUMNS), _COLUMNS, width=3.1)
-    for axis, name in zip(axes.flat, names, strict=False):
+    figure, axes = grid_of_panels(len(names))
+    for axis, name in zip(axes, names, strict=True):
         steps, values = zip(*((row["step"], row[name]) for row in rows if name in row), strict=True)
         axis.plot(steps, values, marker="o" if len(steps) < 30 else "", markersize=3, linewidth=1.2)
         axis.set(title=_CURVES[name], xlabel="step")
         axis.locator_params(axis="x", nbins=5, integer=True)
-    for axis in axes.flat[len(names) :]:
-        axis.set_visible(False)
     return figure
 
 

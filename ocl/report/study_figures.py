@@ -9,21 +9,19 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from ocl.report.page import panels
+from ocl.report.page import brief, colour_of, panels
 from ocl.runs.files import read_rows
+from ocl.study.design import LENGTHS
 from ocl.study.findings import Analysis
 from ocl.study.folder import Cell, Study
 from ocl.study.results import METRICS, metrics_of
 
 _MOST_PAIRS = 6
-_DISTINCT_COLOURS = 7
 _LEGEND_ROWS = 14
-_LENGTHS = ("train.epochs", "train.steps")
 _MARKERS, _DASHES = "os^DvPX*<>ph", ("-", "--", ":", "-.")
 
 
@@ -66,14 +64,6 @@ def _of_seed(analysis: Analysis, metric: str, seed: int) -> dict[str, float]:
     return {run.cell.name: run.scores[metric] for run in analysis.results if run.seed == seed and metric in run.scores}
 
 
-def _colour(level: int, levels: int) -> Any:
-    return f"C{level}" if levels <= _DISTINCT_COLOURS else colormaps["turbo"]((level + 0.5) / levels)
-
-
-def _brief(text: str) -> str:
-    return text if len(text) <= 20 else f"…{text[-19:]}"
-
-
 def _by_pair(analysis: Analysis) -> tuple[Figure, list[tuple[Any, str, tuple[str, str]]]]:
     study = analysis.study
     pairs, metrics = _pairs(study), metrics_of(study)
@@ -81,7 +71,7 @@ def _by_pair(analysis: Analysis) -> tuple[Figure, list[tuple[Any, str, tuple[str
     places = [(axes[row, at], metric, pair) for row, pair in enumerate(pairs) for at, metric in enumerate(metrics)]
     for axis, metric, (_, across) in places:
         levels = study.factors[across]
-        axis.set_xticks(range(len(levels)), map(_brief, levels), rotation=30 * (sum(map(len, levels)) > 40))
+        axis.set_xticks(range(len(levels)), map(brief, levels), rotation=30 * (sum(map(len, levels)) > 40))
         axis.set(xlabel=study.short(across), title=f"{METRICS[metric]}, top-1 (%)")
     return figure, places
 
@@ -91,7 +81,7 @@ def _heat_map(analysis: Analysis) -> Figure:
     for axis, metric, pair in places:
         grid, levels = _grid(analysis.study, analysis.means(metric), pair), analysis.study.factors.get(pair[0], [""])
         image = axis.imshow(grid, cmap="viridis", aspect="auto")
-        axis.set_yticks(range(len(levels)), map(_brief, levels))
+        axis.set_yticks(range(len(levels)), map(brief, levels))
         axis.set_ylabel(analysis.study.short(pair[0]))
         axis.spines[:].set_visible(False)
         for (row, column), value in np.ndenumerate(grid):
@@ -109,12 +99,12 @@ def _interaction(analysis: Analysis) -> Figure:
         lines = []
         for row, means in enumerate(grid):
             across = np.arange(len(means)) + 0.04 * (row - (len(grid) - 1) / 2)
-            lines += axis.plot(across, means, marker=_MARKERS[row % len(_MARKERS)], color=_colour(row, len(grid)))
+            lines += axis.plot(across, means, marker=_MARKERS[row % len(_MARKERS)], color=colour_of(row, len(grid)))
             for run in runs:
-                axis.plot(across, run[row], ".", color=_colour(row, len(grid)), alpha=0.35)
+                axis.plot(across, run[row], ".", color=colour_of(row, len(grid)), alpha=0.35)
         axis.set_xlim(-0.3, grid.shape[1] - 0.7)
         if pair[0] and metric == metrics_of(study)[-1]:
-            names = map(_brief, study.factors[pair[0]])
+            names = map(brief, study.factors[pair[0]])
             axis.legend(lines, names, title=study.short(pair[0]), loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 
@@ -123,7 +113,7 @@ def _look(study: Study, cell: Cell) -> dict[str, Any]:
     """The first factor picks the colour, and the second the marker and the dashes."""
     first, second, *_ = [*(study.factors[key].index(cell.levels[key]) for key in _keys(study)), 0]
     return {
-        "color": _colour(first, len(study.factors[_keys(study)[0]])),
+        "color": colour_of(first, len(study.factors[_keys(study)[0]])),
         "marker": _MARKERS[second % len(_MARKERS)],
         "linestyle": _DASHES[second % len(_DASHES)],
     }
@@ -136,7 +126,7 @@ def _legend(figure: Figure, study: Study, lines: bool) -> None:
             shape = {"color": "grey"} | ({} if lines else {"linestyle": "none"})
             colour = {"marker": "", "linestyle": "-", "linewidth": 5}
             look: Any = _look(study, cell) | (shape if number else colour)
-            handles[f"{study.short(key)} {_brief(cell.levels[key])}"] = Line2D([], [], **look)
+            handles[f"{study.short(key)} {brief(cell.levels[key])}"] = Line2D([], [], **look)
     columns = -(-len(handles) // _LEGEND_ROWS)
     figure.set_figwidth(figure.get_figwidth() + 1.8 * (columns - 1))
     figure.legend(handles.values(), list(handles), loc="outside right upper", ncols=columns)
@@ -171,7 +161,7 @@ def _compute(analysis: Analysis) -> Figure:
             if cell.name in means:
                 look = _look(study, cell)
                 axis.errorbar(cell.flops, means[cell.name], summary[metric]["std"], elinewidth=0.8, **look)
-                others = tuple(level for key, level in cell.levels.items() if key not in _LENGTHS)
+                others = tuple(level for key, level in cell.levels.items() if key not in LENGTHS)
                 lines[others].append((cell.flops, means[cell.name], look["color"]))
         for points in lines.values():
             flops, scores, colours = zip(*sorted(points, key=lambda point: point[0]), strict=True)

@@ -32,15 +32,15 @@ def results_csv(analysis: Analysis) -> bytes:
         ]
         for result in analysis.results
     ]
-    return _csv([[*header, "nominal_flops", *_HOURS, *tuning], *rows])
+    return as_csv([[*header, "nominal_flops", *_HOURS, *tuning], *rows])
 
 
 def effects_csv(analysis: Analysis) -> bytes:
     known = [effect for effect in analysis.effects if effect.estimate is not None]
-    return _csv([_EFFECT_COLUMNS, *([getattr(effect, name) for name in _EFFECT_COLUMNS] for effect in known)])
+    return as_csv([_EFFECT_COLUMNS, *([getattr(effect, name) for name in _EFFECT_COLUMNS] for effect in known)])
 
 
-def _csv(rows: Sequence[Sequence[Any]]) -> bytes:
+def as_csv(rows: Sequence[Sequence[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows([map(_no_formula, row) for row in rows])
     return text.getvalue().encode(errors="replace")

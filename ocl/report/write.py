@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ocl.cluster.status import status
-from ocl.errors import InputError
 from ocl.report import run_figures, tables
-from ocl.report.page import drawing, render, saved
+from ocl.report.page import drawing, render, saved, write_files
 from ocl.report.study_figures import study_figures
 from ocl.runs import cost, scores
-from ocl.runs.files import read_rows, write_atomically
+from ocl.runs.files import read_rows
 from ocl.runs.folder import RunFolder
 from ocl.study import findings
 from ocl.study.design import label
@@ -28,14 +27,7 @@ def write_report(workdir: str, out: Path | None) -> dict[str, Any]:
             _study_report(folder, study) if (study := folder.read()) else _run_report(RunFolder.existing(workdir))
         )
     place = out.expanduser().resolve() if out else folder.path
-    try:
-        place.mkdir(parents=True, exist_ok=True)
-        for name, contents in files.items():
-            write_atomically(place / name, contents)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write the report in {place}: {error.strerror}. --out names another folder."
-        ) from error
+    write_files(place, files)
     return {"report": str(place / _PAGE), "files": [name for name in files if name != _PAGE], **facts}
 
 

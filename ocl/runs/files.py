@@ -12,6 +12,13 @@ from typing import Any, BinaryIO
 from ocl.errors import InputError
 
 
+def check_can_write(out: Path) -> None:
+    """For a file that is written after long work. Its folder need not exist yet."""
+    folder = next(filter(Path.exists, out.absolute().parents))
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"Cannot write in {out.parent}: {folder} is not a folder that you may write to.")
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` once it is complete."""

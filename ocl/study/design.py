@@ -17,8 +17,9 @@ Levels = dict[str, Any]  # a value for each factor
 
 HOLDS = ("epochs", "updates", "flops")
 RATE_RULES = {"linear": 1.0, "sqrt": 0.5, "fixed": 0.0}  # the power of the batch that the peak rate follows
+LENGTHS = ("train.epochs", "train.steps")
 # A factor that is one of these moves the budget or the rate on purpose, so the controls hold within each of its levels.
-CONTROLLED = ("train.epochs", "train.steps", "train.base_learning_rate")
+CONTROLLED = (*LENGTHS, "train.base_learning_rate")
 MAX_RUNS = 2000
 _SEEDS = 3
 _OPTIONS = ("factors", "cells", "seeds", "hold", "rate_rule")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ocl.runs.console import counted
-from ocl.study.design import CONTROLLED
+from ocl.study.design import LENGTHS
 from ocl.study.effects import Effect, Strata, estimate_effects
 from ocl.study.folder import Cell, Study
 from ocl.study.linear_model import Model, Observation
@@ -144,7 +144,7 @@ def quantity(cell: Cell, name: str) -> str:
 def controls(study: Study) -> str:
     budgets, (words, form) = [getattr(cell, study.hold) for cell in study.cells], QUANTITIES[study.hold]
     budget = " to ".join(dict.fromkeys(form.format(value) for value in (min(budgets), max(budgets))))
-    apart = [study.short(key) for key in study.varied if key in CONTROLLED[:-1]]
+    apart = [study.short(key) for key in study.varied if key in LENGTHS]
     within = f" within each level of {apart[0]}" if apart else ""
     return f"Held equal{within}: {words} ({budget} a run). Learning rate: {_RULES[study.rate_rule]}."
 

@@ -39,6 +39,21 @@ class Layout(abc.ABC):
     def output(self, model: Model) -> str:
         """A Python expression for the features, or a classifier's logits, of the batch `pixels`."""
 
+    def soap_file(self, path: Path) -> Path:
+        return path / "soap.safetensors" if self.is_folder else path.with_name(f"{path.stem}.soap.safetensors")
+
+    def program(self, model: Model, path: Path) -> tuple[list[str], str]:
+        """The loading lines and the output, with any SOAP projection as a layer after the model."""
+        lines, output, width = self.loading_lines(model, path), self.output(model), model.shape.width
+        if model.soap is None:
+            return lines, output
+        layer = [
+            "import safetensors.torch",
+            f"soap = torch.nn.Linear({width}, {width}, bias=False)",
+            f"soap.load_state_dict(safetensors.torch.load_file({str(self.soap_file(path))!r}))",
+        ]
+        return [*lines, *layer], f"soap({output})"
+
 
 def note_on(model: Model) -> dict[str, Any]:
     return {

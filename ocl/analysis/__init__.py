@@ -1,0 +1,1 @@
+"""What an encoder has learned, and whether two views show the same thing."""

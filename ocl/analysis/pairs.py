@@ -1,0 +1,92 @@
+"""The pairs of views that test OCL's premise, drawn by the code that draws them in training."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
+
+from ocl.config.settings import OCL_PLUS, DataSettings, ObjectiveSettings
+from ocl.data.pixels import PixelFormat
+from ocl.data.transforms import DRAWS
+from ocl.errors import InputError
+from ocl.model.backbone import Images
+from ocl.model.patches import normalise, patchify, unit_scale
+from ocl.model.shape import ViTShape
+from ocl.objectives.colour import recolour
+from ocl.objectives.crops import random_box, resized_crop
+from ocl.objectives.masks import VIEW_STREAM
+from ocl.objectives.views import split_views
+
+CHANGES = ("none", "recoloured", "cropped")  # of the picture that view B is taken from
+_LEVELS, _REACH = 16, 2.5  # of a colour histogram, and the deviations that it spans on either side
+
+Views = Int[Array, "batch 2 length"]
+
+
+@dataclass(frozen=True)
+class Masking:
+    ratio: float
+    kind: str = "independent"
+
+    def length(self, shape: ViTShape) -> int:
+        """The patches of one view."""
+        if not (length := int(shape.grid**2 * (1 - self.ratio)) // 2):
+            raise InputError(
+                f"--mask-ratio {self.ratio:g} leaves a view empty, as an image has {shape.grid**2} patches."
+            )
+        return length
+
+    def views(self, keys: PRNGKeyArray, shape: ViTShape) -> Views:
+        return split_views(keys, shape.grid**2, self.length(shape), self.kind)
+
+    def of_two_objects(self, keys: PRNGKeyArray, shape: ViTShape) -> Int[Array, "batch 4 length"]:
+        """A random split, then a view of each half. All are cut to what a half holds."""
+        grid, length = shape.grid, min(self.length(shape), shape.grid * (shape.grid // 2))
+        places = np.arange(grid**2).reshape(grid, grid)
+        halves = [
+            jax.vmap(lambda key, half=half: jax.random.permutation(jax.random.fold_in(key, VIEW_STREAM), half))(keys)
+            for half in (places[:, : grid // 2].ravel(), places[:, grid // 2 :].ravel())
+        ]
+        apart = jnp.stack([half[:, :length] for half in halves], axis=1)
+        return jnp.concatenate([self.views(keys, shape)[:, :, :length], apart], axis=1)
+
+
+def changed(images: Images, keys: PRNGKeyArray, pixels: PixelFormat) -> Float[Array, "batch 3 size size channels"]:
+    """Each image as it is, with `ocl_plus`'s random colours, and as a random resized crop of itself."""
+    options, size = ObjectiveSettings.defaults(OCL_PLUS), images.shape[1]
+
+    def three(image: Shaped[Array, "size size channels"], key: PRNGKeyArray) -> Array:
+        colours, box = jax.random.split(jax.random.fold_in(key, VIEW_STREAM))
+        corner, sides = random_box(
+            jnp.float32([size, size]), DataSettings.crop_min_area, jax.random.uniform(box, (DRAWS - 1,))
+        )
+        cropped = resized_crop(image, corner, sides, size, False) / (255 if image.dtype == jnp.uint8 else 1)
+        plain = unit_scale(image)
+        return jnp.stack([plain, recolour(plain, colours, options.colour_jitter, options.greyscale, pixels), cropped])
+
+    return jax.vmap(three)(images, keys)
+
+
+def colour_statistics(
+    images: Images, view: Int[Array, "batch length"], patch_size: int, pixels: PixelFormat
+) -> Float[Array, "batch bins"]:
+    """The square roots of a view's histograms, so that the cosine of two is Bhattacharyya's coefficient."""
+    patches = jnp.take_along_axis(patchify(images, patch_size), view[..., None], axis=1)
+    values = normalise(patches, pixels.mean, pixels.std).reshape(len(images), -1, pixels.channels)
+    levels = ((values / _REACH + 1) * _LEVELS / 2).clip(0, _LEVELS - 1).astype(jnp.int32)
+    return jnp.sqrt((levels[..., None] == np.arange(_LEVELS)).mean(axis=1)).reshape(len(images), -1)
+
+
+def side_by_side(
+    images: Shaped[np.ndarray, "images size size channels"], labels: Int[np.ndarray, " images"], shape: ViTShape
+) -> tuple[Shaped[np.ndarray, "pairs size size channels"], Int[np.ndarray, " pairs"]]:
+    """The middles of two images in one, from two classes where there are any, and which image is on the left."""
+    order, pairs = np.argsort(labels, kind="stable"), len(images) // 2
+    left, right, size = order[:pairs], order[len(images) - pairs :], shape.image_size
+    widths = (across := shape.grid // 2 * shape.patch_size), size - across
+    strips = [
+        images[rows, :, (size - width) // 2 :][:, :, :width] for rows, width in zip((left, right), widths, strict=True)
+    ]
+    return np.concatenate(strips, axis=2), left

@@ -1,0 +1,39 @@
+"""Blur and occlusion, on images in the units of their format's mean."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float
+from scipy import ndimage
+
+Images = Float[np.ndarray, "batch size size channels"]
+Ranking = Float[np.ndarray, "batch patches"]
+
+BLURS = ((5, 1), (5, 2), (5, 4), (5, 9), (7, 2), (7, 4), (7, 13.5), (7, 15), (11, 2), (11, 5))  # kernel, sigma
+HIDDEN = range(10, 100, 10)  # percent
+# The perturbation and level of each set of images that `perturbed` gives.
+CONDITIONS = [
+    *(("blur", f"{kernel}/{sigma}") for kernel, sigma in BLURS),
+    *((kind, percent) for kind in ("guided", "random") for percent in HIDDEN),
+]
+
+
+def blurred(images: Images, kernel: int, sigma: float) -> Images:
+    """A Gaussian cut to `kernel` pixels, with the edges reflected as torchvision and OpenCV reflect them."""
+    weights = np.exp(-(((np.arange(kernel) - kernel // 2) / sigma) ** 2) / 2)
+    for axis in (1, 2):
+        images = ndimage.correlate1d(images, weights / weights.sum(), axis, mode="mirror")
+    return images
+
+
+def occluded(images: Images, ranking: Ranking, percent: int, colour: Sequence[float]) -> Images:
+    """With that share of the patches painted over, from the highest in the `ranking` down."""
+    grid = round(ranking.shape[1] ** 0.5)
+    places, size = np.argsort(np.argsort(-ranking, axis=1, kind="stable"), axis=1), images.shape[1] // grid
+    hidden = (places < round(percent * grid**2 / 100)).reshape(-1, grid, grid, 1)
+    return np.where(hidden.repeat(size, 1).repeat(size, 2), np.array(colour, np.float32), images)
+
+
+def perturbed(images: Images, guide: Ranking, chance: Ranking, colour: Sequence[float]) -> Iterator[Images]:
+    yield from (blurred(images, *blur) for blur in BLURS)
+    yield from (occluded(images, ranking, percent, colour) for ranking in (guide, chance) for percent in HIDDEN)
