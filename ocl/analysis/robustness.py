@@ -106,7 +106,7 @@ def _perturbed(subject: Subject, sample: Sample, batch: Batch, guide: Ranking) -
     chance = np.stack(
         [np.random.default_rng([sample.wanted.seed, at]).random(guide.shape[1]) for at in batch.positions]
     )
-    return perturbed(np.asarray(unit_scale(batch.images)), guide, chance, subject.model.pixels.mean)
+    return perturbed(unit_scale(batch.images), guide, chance, subject.model.pixels.mean)
 
 
 def _fates(

@@ -10,6 +10,7 @@ import jax
 
 from ocl.analysis.sample import Needs, Sample, Wanted, choose
 from ocl.analysis.subject import Subject, untrained
+from ocl.data.reading import Damage
 from ocl.data.sources import locate
 from ocl.data.survey import check_fit
 from ocl.encoders.find import find_model
@@ -42,7 +43,8 @@ class Analysis:
         self, measure: Callable[[Subject, Sample], list[Result]], clock: Clock
     ) -> tuple[list[Result], dict[str, Any]]:
         """The results, and what they have in common. Only one encoder's weights are held at a time."""
-        results, skipped, sample = [], {}, self.sample
+        results, sample = [], self.sample
+        skipped: dict[str, Damage] = {}
         for subject in self._subjects():
             results += measure(subject, sample)
             skipped |= subject.skipped

@@ -83,7 +83,7 @@ def choose(wanted: Wanted, model: Model, needs: Needs) -> Sample:
     if source.labels_are_listed:
         unknown = [source.classes[label] for label in np.setdiff1d(labels[1], labels[0]) if label >= 0]
         sources.check_known(unknown, f"The split {split}", f"the split {train}")
-    classes = _classes(np.intersect1d(*labels), wanted, min(counts))
+    classes = _classes(np.intersect1d(labels[0], labels[1]), wanted, min(counts))
     learnt, looked = (_even(*each, classes, wanted.seed) for each in zip(parts, labels, counts, strict=True))
     return Sample(wanted, split, looked, train, learnt, {int(label): source.classes[label] for label in classes})
 

@@ -53,7 +53,8 @@ def measure(subject: Subject, sample: Sample, removed: int | None, ignored_label
     scores, count = scores_of(real, synthetic)
     removed = min(int(count.value), shape.width - 1) if removed is None else removed
     order = np.argsort(-scores.value, kind="stable")
-    result.add("top_score", Estimate(*(part[order[0]] for part in scores[:3]), real.images))
+    best = order[0]
+    result.add("top_score", Estimate(scores.value[best], scores.low[best], scores.high[best], real.images))
     result.add("positional_components", count)
     result.add("score", scores, component=range(1, shape.width + 1))
     result.facts = {"scores": scores.value.tolist(), "removed": removed, **sample.learnt_from()}

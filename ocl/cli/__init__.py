@@ -6,7 +6,7 @@ import traceback
 import typer
 
 from ocl import __version__
-from ocl.cli import analyses, costs, data, encoders, jobs, planning, scoring, studies, training
+from ocl.cli import analyses, audit, costs, data, encoders, jobs, planning, scoring, studies, training
 from ocl.cli.arguments import TAKES_SETTINGS
 from ocl.errors import UnexpectedError, explain
 
@@ -35,6 +35,7 @@ app.command()(encoders.export)
 app.command(context_settings=TAKES_SETTINGS)(studies.sweep)
 app.command()(studies.report)
 app.add_typer(analyses.app)
+app.command(context_settings=TAKES_SETTINGS)(audit.audit)
 
 
 def _show_version(asked: bool) -> None:

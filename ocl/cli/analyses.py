@@ -129,17 +129,10 @@ def views(
     common: Common,
 ) -> None:
     """Do two views of an image show the same thing?"""
-    from ocl.config.values import parse_overrides
-
     # In `--mask-ratio 0.3 0.6`, the parser takes the second for an encoder.
     more = [name for name in encoders[1:] if mask_ratio and _is_number(name) and not Path(name).exists()]
-    ratios, kinds = (
-        listed(given, flag, lambda text, key=key: parse_overrides([f"{key}={text.lower()}"])[key])
-        for given, flag, key in (
-            ([*(mask_ratio or []), *more], "--mask-ratio", "objective.mask_ratio"),
-            (mask, "--mask", "objective.mask"),
-        )
-    )
+    ratios = listed([*(mask_ratio or []), *more], "--mask-ratio", _as_setting("objective.mask_ratio"))
+    kinds = listed(mask, "--mask", _as_setting("objective.mask"))
     analysis = common.open([name for name in encoders if name not in more], "classes if any")
     from ocl.analysis.pairs import Masking
     from ocl.analysis.views import measure
@@ -150,8 +143,8 @@ def views(
     maskings = [Masking(ratio, kind) for kind in kinds or ["independent"] for ratio in ratios or [own]]
     for masking, model in itertools.product(maskings, analysis.models):
         masking.length(model.shape)
-    places = (path and path.expanduser() for path in (masks, boxes))
-    objects = Objects(analysis.sample.examples, *places, object_class) if masks or boxes or object_class else None
+    folder, file = (path and path.expanduser() for path in (masks, boxes))
+    objects = Objects(analysis.sample.examples, folder, file, object_class) if masks or boxes or object_class else None
     common.run("views", analysis, measure, maskings=maskings, draws=draws, pool=pool, objects=objects)
 
 
@@ -208,3 +201,9 @@ def soap(
 
 def _is_number(text: str) -> bool:
     return text.replace(".", "").replace(",", "").isdecimal()
+
+
+def _as_setting(key: str) -> Callable[[str], Any]:
+    from ocl.config.values import parse_overrides
+
+    return lambda text: parse_overrides([f"{key}={text.lower()}"])[key]

@@ -38,7 +38,7 @@ def read_boxes(file: Path, wanted: str | None) -> dict[str, list[tuple[float, ..
     kinds = sorted({box.kind for box in boxes if box.kind is not None})
     if wanted is not None and wanted not in kinds:
         raise InputError(f"No box in {file} has the class {wanted!r}.{suggestion(wanted, kinds)}")
-    found = collections.defaultdict(list)
+    found: dict[str, list[tuple[float, ...]]] = collections.defaultdict(list)
     for box in boxes:
         found[box.image] += [box.edges] * (wanted in (None, box.kind))
     return dict(found)

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
+
+Values = TypeVar("Values", Array, np.ndarray)
 
 
 def patchify(images: Shaped[Array, "batch size size channels"], size: int) -> Shaped[Array, "batch patches values"]:
@@ -20,7 +23,7 @@ def unpatchify(patches: Shaped[Array, "batch patches values"], size: int) -> Sha
     return patches.reshape(batch, grid, grid, size, -1).swapaxes(2, 3).reshape(batch, grid * size, grid * size, -1)
 
 
-def unit_scale(pixels: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
+def unit_scale(pixels: Values) -> Values:
     """In the units of the mean and deviation: uint8 goes from 0 to 1, and floats stay as they are."""
     return pixels.astype(jnp.float32) / 255 if pixels.dtype == jnp.uint8 else pixels
 

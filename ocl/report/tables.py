@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ocl.study.findings import Analysis, controls, protocol
@@ -11,13 +11,15 @@ from ocl.study.results import METRICS, metrics_of
 
 _EFFECT_COLUMNS = ("metric", "factor", "contrast", "estimate", "low", "high")
 _HOURS = ("wall_hours", "device_hours", "gpu_hours", "step_device_hours", "compile_device_hours")
+_LIMITS = ("evidence_lost", "evidence_lost_standard_error", "texture_error")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " ",
 }  # fmt: skip
 
 
-def results_csv(analysis: Analysis) -> bytes:
+def results_csv(analysis: Analysis, limits: Mapping[str, Mapping[str, Any]] | None) -> bytes:
+    """An audit has `limits` for each cell."""
     study, metrics = analysis.study, metrics_of(analysis.study)
     tuning = ["finetune_status", "finetune_device_hours"] * (study.finetune is not None)
     followed = ("learning_rate", "tokens_per_view", "negatives")
@@ -29,10 +31,11 @@ def results_csv(analysis: Analysis) -> bytes:
             *(result.cost["steps"], result.cost["images_seen"], *(getattr(result.cell, name) for name in followed)),
             *(result.cost[name] for name in ("nominal_flops", *_HOURS)),
             *(getattr(result, name) for name in tuning),
+            *(limits[result.cell.name][name] for name in _LIMITS if limits),
         ]
         for result in analysis.results
     ]
-    return as_csv([[*header, "nominal_flops", *_HOURS, *tuning], *rows])
+    return as_csv([[*header, "nominal_flops", *_HOURS, *tuning, *_LIMITS * bool(limits)], *rows])
 
 
 def effects_csv(analysis: Analysis) -> bytes:

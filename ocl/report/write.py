@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ocl.cluster.status import status
-from ocl.report import run_figures, tables
+from ocl.report import audit, run_figures, tables
 from ocl.report.page import drawing, render, saved, write_files
 from ocl.report.study_figures import study_figures
 from ocl.runs import cost, scores
@@ -34,15 +34,20 @@ def write_report(workdir: str, out: Path | None) -> dict[str, Any]:
 def _study_report(folder: StudyFolder, study: Study) -> tuple[dict[str, bytes], dict[str, Any]]:
     analysis, metrics = findings.Analysis.of(study, read_results(folder, study)), metrics_of(study)
     figures, total = study_figures(analysis), cost.combined(folder.all_runs())
-    facts = {
+    facts: dict[str, Any] = {
         "cautions": analysis.cautions(),
         "findings": {metric: analysis.findings(metric) for metric in metrics},
         "cells": analysis.cells,
         "anova": {metric: analysis.anova(metric) for metric in metrics},
         "cost": {name: total[name] for name in ("wall_hours", "device_hours", "gpu_hours", "device_kinds")},
     }
+    template, more, limits = "study.html.j2", {}, folder.read_audit()
+    if limits:
+        facts["cells"] = rows = audit.audit_rows(analysis, limits)
+        facts["verdicts"], figures["loss"] = audit.verdicts(rows), audit.loss_against_transfer(rows)
+        template, more = "audit.html.j2", {"examples": audit.examples(folder, rows), "distinct": audit.distinct}
     page = render(
-        "study.html.j2",
+        template,
         title=folder.path.name,
         analysis=analysis,
         figures=figures,
@@ -51,8 +56,13 @@ def _study_report(folder: StudyFolder, study: Study) -> tuple[dict[str, bytes], 
         words=findings,
         spread=tables.mean_and_deviation,
         **facts,
+        **more,
     )
-    files = {_PAGE: page, "results.csv": tables.results_csv(analysis), "effects.csv": tables.effects_csv(analysis)}
+    files = {
+        _PAGE: page,
+        "results.csv": tables.results_csv(analysis, limits),
+        "effects.csv": tables.effects_csv(analysis),
+    }
     files |= {"table.tex": tables.latex_table(analysis)}
     files |= {f"{name}.pdf": saved(figure, "pdf") for name, figure in figures.items()}
     effects = [

@@ -63,11 +63,12 @@ class Planner:
         """The tasks go seed by seed, so that a study that is cut short has whole blocks."""
         design, seeds = self._design, [self._base["seed"] + number for number in range(self._design.seeds)]
         checked("seed", seeds[-1])
-        cells, tasks = [], []
+        cells, tasks, data = [], [], {}
         for levels in design.cells:
             try:
-                settings = self._settings(levels)
+                settings = self._settings(given := design.settings_of(levels))
                 cells.append(cell := self._cell(levels, settings))
+                data[self._data_name(cell, given)] = cell.data
                 for seed in seeds:
                     tasks.append(task := Task(folder.run(cell, seed), settings.replace({"seed": seed}), cell))
                     if finetune is not None:
@@ -78,11 +79,10 @@ class Planner:
         factors = {key: list(map(label, values)) for key, values in design.factors.items()}
         base = {key: label(value) for key, value in (self._base | {"eval.at_end": True}).items()}
         base = {key: value for key, value in base.items() if not key.startswith("finetune.")}
-        if len({cell.data.get("scored_sample") for cell in cells}) > 1 and not {"eval.source", "eval.split"} & {
-            *factors
-        }:
+        if len({cell.data.get("scored_sample") for cell in cells}) > 1 and {"eval.source", "eval.split"}.isdisjoint(
+            given
+        ):
             raise InputError("The cells would be scored on different images. Set eval.source to one set for all.")
-        data = {cell_name({k: v for k, v in cell.levels.items() if k in _CHOOSING_DATA}): cell.data for cell in cells}
         data = (saved.data if (saved := folder.read()) else {}) | data
         study = Study(self._recipe.stem, base, factors, seeds, self._hold, design.rate_rule, finetune, cells, data)
         for key in sorted(self._changes.keys() & design.factors.keys()):
@@ -90,6 +90,12 @@ class Planner:
         for warning in dict.fromkeys(said for task in tasks for said in preflight.idle_options(task.settings)):
             log.warning("%s", warning)
         return study, sorted(tasks, key=lambda task: task.settings.seed)
+
+    def _data_name(self, cell: Cell, given: Levels) -> str:
+        """By the levels that choose the data. Any that stands for other settings may do so."""
+        return cell_name(
+            {key: level for key, level in cell.levels.items() if key in _CHOOSING_DATA or key not in given}
+        )
 
     def _configured(self, levels: Levels) -> ConfigDict:
         changes = dict(self._changes)

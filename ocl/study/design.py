@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import runpy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ class Design:
     seeds: int
     hold: str | None  # None is whichever the recipe counts its length in
     rate_rule: str
+    settings_of: Callable[[Levels], Levels] = dict  # where a factor is no setting, those that a cell's levels stand for
 
 
 def label(value: Any) -> str:
@@ -71,6 +72,11 @@ def read_design(recipe: Path, flags: Sequence[str], **options: Any) -> Design:
     return Design(factors, cells, seeds, given.get("hold"), given.get("rate_rule", "linear"))
 
 
+def check_size(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise InputError(f"The study has {runs:,} runs, and the limit is {MAX_RUNS:,}.")
+
+
 def _check(factors: dict[str, list[Any]], listed: list[Levels], seeds: Any, given: Mapping[str, Any]) -> None:
     if not factors and not listed[0]:
         raise InputError("A study needs a factor, such as --factor objective.mask_ratio=0.2,0.4,0.8.")
@@ -81,8 +87,7 @@ def _check(factors: dict[str, list[Any]], listed: list[Levels], seeds: Any, give
             raise InputError(f"The levels of {key} must differ from each other, but are: {list(map(label, levels))}.")
     if type(seeds) is not int or seeds < 1:
         raise InputError(f"seeds must be how many there are, such as 3, but is {seeds!r}.")
-    if (runs := len(listed) * math.prod(map(len, factors.values())) * seeds) > MAX_RUNS:
-        raise InputError(f"The study has {runs:,} runs, and the limit is {MAX_RUNS:,}.")
+    check_size(len(listed) * math.prod(map(len, factors.values())) * seeds)
     for name, allowed in (("hold", HOLDS), ("rate_rule", RATE_RULES)):
         if name in given and given[name] not in list(allowed):
             raise InputError(f"{name} must be one of {', '.join(allowed)}, but is {given[name]!r}.")

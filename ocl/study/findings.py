@@ -24,6 +24,7 @@ QUANTITIES = {
 }
 _RULES = {"linear": "proportional to the batch", "sqrt": "proportional to the batch's square root", "fixed": "fixed"}
 _MOST_LISTED = 7  # all the effects of three factors
+_MOST_SETS = 3
 _MOVED = 1.02  # less than this is the rounding of epochs to whole batches
 
 
@@ -186,8 +187,13 @@ def confounding(study: Study) -> list[str]:
 
 def protocol(study: Study) -> str:
     """What the scores are scores of."""
+    many = len({cell.data.get("scored_on") for cell in study.cells}) > _MOST_SETS
+
+    def named(data: dict[str, Any]) -> str:
+        return "each cell's own set" if many else Path(data["scored_on"]).name
+
     places = dict.fromkeys(
-        f"{data['scored_images']:,} images of the split {data['split']} of {Path(data['scored_on']).name}, "
+        f"{data['scored_images']:,} images of the split {data['split']} of {named(data)}, "
         f"with {data['labelled_images']:,} labelled images to learn from"
         for cell in study.cells
         if (data := cell.data)

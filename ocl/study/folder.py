@@ -10,7 +10,7 @@ from ocl.errors import InputError
 from ocl.runs.files import read_json, write_json
 from ocl.runs.folder import RunFolder, foreign_entries
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of study.json, and of an audit's audit.json
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class StudyFolder:
         self.lock = self.path / ".ocl-sweep-lock"
         self.stop_request = self.path / "stop-request"
         self.compiled = self.path / "compiled"
+        self.audit, self.audit_images = self.path / "audit.json", self.path / "images"
 
     def __str__(self) -> str:
         return str(self.path)
@@ -76,22 +77,35 @@ class StudyFolder:
         return [run for run in map(RunFolder, places) if run.is_run()]
 
     def read(self) -> Study | None:
-        saved = read_json(self.file)
-        if not (isinstance(saved, dict) and {"format_version", "cells"} <= set(saved)):
+        if (saved := self._read(self.file)) is None:
             return None
-        if (version := saved.pop("format_version")) > FORMAT_VERSION:
-            raise InputError(f"{self} has format {version}, from a newer ocl. Upgrade to open it.")
         cells = [Cell(**cell) for cell in saved.pop("cells")]
         return Study(**saved, cells=cells)
 
     def write(self, study: Study) -> None:
         write_json(self.file, {"format_version": FORMAT_VERSION, **dataclasses.asdict(study)})
 
-    def check_unused(self) -> None:
+    def read_audit(self) -> dict[str, dict[str, Any]] | None:
+        """Each cell's limits by its name, if the study is an audit."""
+        return saved["cells"] if (saved := self._read(self.audit)) else None
+
+    def write_audit(self, cells: dict[str, dict[str, Any]]) -> None:
+        write_json(self.audit, {"format_version": FORMAT_VERSION, "cells": cells})
+
+    def _read(self, file: Path) -> dict[str, Any] | None:
+        saved = read_json(file)
+        if not (isinstance(saved, dict) and {"format_version", "cells"} <= set(saved)):
+            return None
+        if (version := saved.pop("format_version")) > FORMAT_VERSION:
+            raise InputError(f"{self} has format {version}, from a newer ocl. Upgrade to open it.")
+        return saved
+
+    def check_unused(self, kind: str = "study") -> None:
         if self.path.is_file():
             raise InputError(f"The workdir {self} is a file.")
-        if found := [name for name in foreign_entries(self.path) if name != self.lock.name]:
+        own = [self.lock, *[self.audit, self.audit_images] * (self.read_audit() is not None)]
+        if found := [name for name in foreign_entries(self.path) if self.path / name not in own]:
             raise InputError(
-                f"The workdir {self} holds something else ({', '.join(found[:3])}) and no study. "
+                f"The workdir {self} holds something else ({', '.join(found[:3])}) and no {kind}. "
                 "Choose a new or empty folder."
             )

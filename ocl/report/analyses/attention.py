@@ -48,8 +48,8 @@ def _finding(result: Result) -> str:
         f"{local} of its {len(heads)} heads {'is' if local == 1 else 'are'} local" if local else "no head is local"
     )
     return (
-        f"{result.label}: {verdict}, that is, within half of uniform attention's {uniform:.1f} px. Its heads reach from "
-        f"{heads[0].value:.1f} to {heads[-1].value:.1f} px."
+        f"{result.label}: {verdict}, that is, within half of uniform attention's {uniform:.1f} px. Its heads reach "
+        f"from {heads[0].value:.1f} to {heads[-1].value:.1f} px."
     )
 
 

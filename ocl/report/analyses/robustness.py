@@ -52,7 +52,7 @@ def story(results: Sequence[Result]) -> Story:
                 },
                 "alignment_unrelated",
             ),
-            "The cosine of an image's clean and perturbed mean patch. The dotted lines are that of two different images.",
+            "The cosine of an image's clean and perturbed mean patch. The dotted lines are for two different images.",
         ),
         Section(
             "Feature retention",
@@ -60,8 +60,9 @@ def story(results: Sequence[Result]) -> Story:
                 results,
                 {"retained (%)": lambda result, kind: result.all("retention", perturbation=kind, k=middle[id(result)])},
             ),
-            f"A head's feature is common if it is among the k = {' or '.join(map(str, dict.fromkeys(ks)))} largest in 60% of "
-            "a class's images. This is the share of the clean common features that stay common. The CSV has other k.",
+            f"A head's feature is common if it is among the k = {' or '.join(map(str, dict.fromkeys(ks)))} largest in "
+            "60% of a class's images. This is the share of the clean common features that stay common. The CSV has "
+            "the other values of k.",
         ),
         Section(f"The perturbations, as {results[0].label} guides them", sheet(rows), ""),
     ]
@@ -76,9 +77,9 @@ def _finding(result: Result) -> str:
     gap, hidden = result.one("guided_against_random"), result.one("perturbed_top1", perturbation="guided", level=90)
     verdict = by_sign(gap, "hurts less than", "hurts more than", "is not clearly different from")
     return (
-        f"{result.label}: accuracy goes from {result.one('top1').value:.1f}% to {_worst_blur(result).value:.1f}% under the "
-        f"worst blur, and to {hidden.value:.1f}% with nine tenths hidden. Guided occlusion {verdict} random: "
-        f"{gap.told('+.1f', ' points')}, over all levels."
+        f"{result.label}: accuracy goes from {result.one('top1').value:.1f}% to {_worst_blur(result).value:.1f}% "
+        f"under the worst blur, and to {hidden.value:.1f}% with nine tenths hidden. Guided occlusion {verdict} "
+        f"random: {gap.told('+.1f', ' points')}, over all levels."
     )
 
 

@@ -1,5 +1,6 @@
 """The page of `ocl analyze soap`."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,10 @@ from ocl.runs.console import counted
 _EFFECTS = {"position_share": "variance due to position", "knn_top1": "kNN accuracy", "miou": "mean IoU"}
 _RANKS = 64
 _ENOUGH = 30  # images, for the shares of positive signs
+_MAPS = (
+    "The share of images in which the component is positive at each place, from none (blue) to all (red), and its "
+    "value in one image."
+)
 
 
 def story(results: Sequence[Result]) -> Story:
@@ -22,10 +27,7 @@ def story(results: Sequence[Result]) -> Story:
     columns = {"scores above 0.75": column("positional_components", ".0f"), "top score": column("top_score", ".3f")}
     for name, words in effects.items():
         columns[f"{words} (%)"] = column(name)
-        columns[f"change in {words.split()[0]} with SOAP" if name != "miou" else "change in IoU with SOAP"] = Column(
-            lambda result, name=name: _change(result, name, "positional"),
-            "+.1f",  # type: ignore[misc]
-        )
+        columns[f"{words}: change with SOAP"] = Column(functools.partial(_change, name=name), "+.1f")
     sections = [
         Section(
             "Invariance scores",
@@ -36,7 +38,7 @@ def story(results: Sequence[Result]) -> Story:
         Section(
             "What removing them does",
             _effects(results, effects),
-            "The change in points, on the same images. Thin lines with crosses remove as many random directions instead. "
+            "The change in points, on the same images. Thin lines with crosses remove as many random directions. "
             "Position's share of the variance is what the training images' mean token at each place explains."
             + " kNN reads the mean of the patches."
             * ("knn_top1" in effects),
@@ -60,10 +62,7 @@ def story(results: Sequence[Result]) -> Story:
     return Story("Which components follow position, and not content?", findings, columns, sections, cautions)
 
 
-_MAPS = "The share of images in which the component is positive at each place, from none (blue) to all (red), and its value in one image."
-
-
-def _change(result: Result, name: str, directions: str) -> list[Measure]:
+def _change(result: Result, name: str, directions: str = "positional") -> list[Measure]:
     return result.all(f"{name}_change", directions=directions, removed=result.facts["removed"])
 
 
@@ -72,7 +71,7 @@ def _finding(result: Result, effects: dict[str, str]) -> str:
     found = f"{counted(count, 'component')} of {len(result.facts['scores'])} score{'s' * (count == 1)} above 0.75"
     told = f"{result.label}: {found}, and the top score is {result.one('top_score').value:.2f}."
     name, words = [*effects.items()][-1]
-    for change, chance in zip(_change(result, name, "positional"), _change(result, name, "random"), strict=True):
+    for change, chance in zip(_change(result, name), _change(result, name, "random"), strict=True):
         verdict = by_sign(change, "raises", "lowers", "does not clearly change")
         told += (
             f" Removing {removed} {verdict} the {words}: {change.told('+.1f', ' points')}, against "

@@ -31,13 +31,13 @@ def story(results: Sequence[Result]) -> Story:
         Section(
             "Angles between classes",
             _by_k(results, "angle"),
-            "The smallest principal angle of two classes' subspaces of k dimensions, averaged over the pairs of classes. "
+            "The smallest principal angle of two classes' subspaces of k dimensions, averaged over all pairs. "
             "A subspace holds the leading right singular vectors of a class's patch tokens, which are not centred.",
         ),
         Section(
             "Accuracy by layer",
             legend(knn, results),
-            f"From each layer's {'CLS' if first.facts['pool'] == 'cls' else 'mean patch'}, after the encoder's last norm.",
+            f"From each layer's {'CLS' if first.facts['pool'] == 'cls' else 'mean patch'}, after the last norm.",
         ),
         Section("t-SNE by layer", _maps(results), "The same features. Only what lies close together means anything."),
         Section(
@@ -46,8 +46,8 @@ def story(results: Sequence[Result]) -> Story:
     ]
     if all(result.all("angle_excess") for result in results):
         note = (
-            "Any two samples of images have an angle, and a larger one if they are few. This is the angle between halves "
-            "of two classes, less that between the halves of one. Zero means that the class has no part in it."
+            "Any two samples of images have an angle, and a larger one if they are few. This is the angle between "
+            "halves of two classes, less that between the halves of one. Zero means that the class has no part in it."
         )
         sections.insert(1, Section("How much of that is the class", _by_k(results, "angle_excess"), note))
     return Story(

@@ -66,29 +66,29 @@ def _findings(results: Sequence[Result]) -> list[str]:
                 result.one(name).value for name in ("same_class", "same_class_unrelated", "both_right")
             )
             classes = (
-                f"both views get the same class in {same:.0f}% of pairs (unrelated views: {chance:.0f}%), and the right "
-                f"one in {right:.0f}%. "
+                f"both views get the same class in {same:.1f}% of pairs (unrelated views: {chance:.1f}%), and "
+                f"the right one in {right:.1f}%. "
             )
         told.append(
-            f"{title_of(result, results)}: {classes}{'I' if classes else 'i'}t matches {matched[0]:.0f}% of views, "
-            f"{matched[1]:.0f}% when one is recoloured, and {matched[2]:.0f}% when one is cropped apart."
+            f"{title_of(result, results)}: {classes}{'I' if classes else 'i'}t matches {matched[0]:.1f}% of views, "
+            f"{matched[1]:.1f}% when one is recoloured, and {matched[2]:.1f}% when one is cropped apart."
         )
     colour, chance = first.one("matched", cue="colour", change="none").value, first.facts["matched_by_chance"]
     is_open = (first.one("matched", cue="colour", change="none").low or 0) > 2 * chance
     verdict = "Colour is a shortcut" if is_open else "Colour is no clear shortcut"
-    told.append(f"{verdict}: its statistics alone match {colour:.0f}% of views, where chance is {chance:.2g}%.")
+    told.append(f"{verdict}: its statistics alone match {colour:.1f}% of views, where chance is {chance:.2g}%.")
     if first.all("min_coverage_mean"):
         least, whole = first.one("min_coverage_mean"), first.one("object_share")
         low, none = (100 * first.one(name).value for name in ("low_coverage_share", "no_coverage_share"))
         told.append(
-            f"The object covers {whole.value:.2f} of {counted(least.images, 'image')}, and {least.value:.2f} of a pair's "
-            f"poorer view. That view is below 0.2 in {low:.0f}% of pairs, and misses the object in {none:.0f}%."
+            f"The object covers {whole.value:.2f} of {counted(least.images, 'image')}, and {least.value:.2f} of a "
+            f"pair's poorer view. That is below 0.2 in {low:.1f}% of pairs, and zero in {none:.1f}%."
         )
     if len(cosines := first.all("two_objects_cosine")) == len(_PAIRS):
         random, apart, unrelated = (each.value for each in cosines)
         told.append(
-            f"In pictures of two objects, {first.label}'s views have a cosine of {random:.2f} when split at random, and "
-            f"{apart:z.2f} with one on each object. Unrelated views have {unrelated:z.2f}."
+            f"In pictures of two objects, {first.label}'s views have a cosine of {random:.2f} when split at random, "
+            f"and {apart:z.2f} with one on each object. Unrelated views have {unrelated:z.2f}."
         )
     return told
 

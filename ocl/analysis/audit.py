@@ -1,0 +1,120 @@
+"""The semantics audit: does a low pretext loss mean that the features hold the label? This file is also its recipe."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ocl.analysis.marked import CLASSES, MEAN, SPLITS, STD, MarkedImages
+from ocl.config.recipes import configure, defaults
+from ocl.config.settings import MAE, OCL, SPECS, Settings
+from ocl.config.validate import resolve
+from ocl.config.values import parse_overrides
+from ocl.errors import InputError
+from ocl.study.cells import Planner, Task
+from ocl.study.design import Design, Levels, check_size
+from ocl.study.folder import Study, StudyFolder
+
+OBJECTIVES: dict[str, Levels] = {
+    OCL: {"objective.name": OCL},
+    "mae-small": {"objective.name": MAE, "objective.decoder_width": 16, "objective.decoder_depth": 1},
+    "mae-large": {"objective.name": MAE, "objective.decoder_width": 64, "objective.decoder_depth": 2},
+}
+FACTORS: dict[str, list[Any]] = {
+    "texture": [0.0, 0.8],
+    "redundancy": [1, 4],
+    "mask": ["independent", "block"],
+    "objective": list(OBJECTIVES),
+}
+_MASK_RATIO = 0.5
+_MOST_PIXELS, _MOST_PATCHES = 256, 16  # along a side
+# With another value of any of these, the factors or the exact chances would not be what they claim to be.
+_OWN = {key for key in SPECS if key.startswith(("data.", "eval.", "objective.decoder_"))}
+_OWN -= {"data.image_size", "data.workers", "data.on_device"}
+_OWN |= {"init", *(f"objective.{key}" for key in ("name", "mask", "shared_centre", "separate_crops"))}
+
+
+def get_config() -> ConfigDict:
+    config = defaults()
+    config.data.update(image_size=24, crop=False, flip=False, eval_crop_fraction=1.0, mean=(MEAN,), std=(STD,))
+    config.data.on_device = True
+    config.model.update(width=32, depth=2, heads=2, patch_size=4)
+    config.train.update(batch_size=64, steps=600, base_learning_rate=8e-3, warmup_fraction=0.1)
+    config.monitor.every_steps = 10**9  # so only the first step and the last are scored
+    return config
+
+
+class Audit:
+    def __init__(
+        self, folder: StudyFolder, factors: dict[str, list[Any]], seeds: int, overrides: Sequence[str]
+    ) -> None:
+        """Checks the levels and the settings, and writes nothing."""
+        self._folder, self._overrides = folder, [f"objective.mask_ratio={_MASK_RATIO}", *overrides]
+        changes = parse_overrides(self._overrides)
+        if own := sorted(_OWN & changes.keys()):
+            raise InputError(f"The audit sets {own[0]} itself. Its factors have options: see `ocl audit --help`.")
+        base = resolve(configure(Path(__file__), changes | {"data.source": str(folder.audit_images)}, {}))
+        self._sizes = grid, size = base.data.image_size // base.model.patch_size, base.model.patch_size
+        if grid * size > _MOST_PIXELS or grid > _MOST_PATCHES:
+            raise InputError(
+                f"The audit's images have at most {_MOST_PIXELS} pixels and {_MOST_PATCHES} patches a side."
+            )
+        if max(factors["redundancy"]) >= grid**2:
+            raise InputError(f"--redundancy must be below the {grid**2} patches, but is {max(factors['redundancy'])}.")
+        cells = [dict(zip(factors, levels, strict=True)) for levels in itertools.product(*factors.values())]
+        check_size(len(cells) * seeds)
+        self._design = Design(factors, cells, seeds, "updates", "linear", self._settings_of)
+        if folder.read_audit() is None:
+            folder.check_unused("audit")
+
+    def plan(self) -> tuple[Study, list[Task]]:
+        """Writes the images first: the study counts and fingerprints them."""
+        if self._folder.read_audit() is None:
+            self._folder.path.mkdir(parents=True, exist_ok=True)
+            self._folder.write_audit({})
+        for images in dict.fromkeys(map(self._images, self._design.cells)):
+            images.write(self._folder.audit_images)
+        return Planner(Path(__file__), self._overrides, self._design, needs_data=True).plan(self._folder, None)
+
+    def record(self, tasks: Sequence[Task]) -> None:
+        """Keeps each cell's limits for the report, which has no JAX to draw masks with."""
+        from ocl.analysis import evidence
+
+        sampled = functools.cache(lambda settings, images: evidence.lost_by_sampler(settings, images.placements()))
+        of_cell, cells = {task.cell.name: task for task in tasks}, self._folder.read_audit() or {}
+        for levels, task in zip(self._design.cells, of_cell.values(), strict=True):
+            images, settings = self._images(levels), task.settings
+            lost, error = evidence.lost_exactly(settings.patches, images.copies, settings.view_patches), 0.0
+            if settings.objective.mask != "independent":
+                lost, error = sampled(_masking(settings), MarkedImages(0, images.copies, *self._sizes))
+            hidden = 1 - settings.view_patches / settings.patches
+            cells[task.cell.name] = {
+                "images": str(Path(images.name, next(iter(SPLITS)))),
+                "classes": CLASSES,
+                "patches": settings.patches,
+                "view_patches": settings.view_patches,
+                "evidence_lost": lost,
+                "evidence_lost_standard_error": error,
+                "view_error": lost / 2,
+                "view_error_under_coins": evidence.error_under_coins(hidden, images.copies),
+                "texture_error": evidence.texture_error(images.correlation),
+            }
+        self._folder.write_audit(cells)
+
+    def _images(self, levels: Levels) -> MarkedImages:
+        return MarkedImages(levels["texture"], levels["redundancy"], *self._sizes)
+
+    def _settings_of(self, levels: Levels) -> Levels:
+        source = str(self._folder.audit_images / self._images(levels).name)
+        return {"data.source": source, "eval.source": source, "objective.mask": levels["mask"]} | OBJECTIVES[
+            levels["objective"]
+        ]
+
+
+def _masking(settings: Settings) -> Settings:
+    """Only what decides the masks, so that cells which share them share one simulation."""
+    keys = "data.image_size", "model.patch_size", "objective.name", "objective.mask", "objective.mask_ratio"
+    return Settings().replace({key: settings.flat()[key] for key in keys})
