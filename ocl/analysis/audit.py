@@ -56,7 +56,8 @@ class Audit:
         changes = parse_overrides(self._overrides)
         if own := sorted(_OWN & changes.keys()):
             raise InputError(f"The audit sets {own[0]} itself. Its factors have options: see `ocl audit --help`.")
-        base = resolve(configure(Path(__file__), changes | {"data.source": str(folder.audit_images)}, {}))
+        changes["data.source"] = str(folder.audit_images)
+        base, *_ = [resolve(configure(Path(__file__), changes | OBJECTIVES[name], {})) for name in factors["objective"]]
         self._sizes = grid, size = base.data.image_size // base.model.patch_size, base.model.patch_size
         if grid * size > _MOST_PIXELS or grid > _MOST_PATCHES:
             raise InputError(

@@ -1,0 +1,93 @@
+"""`ocl analyze soap`, and its projection in `embed`, `eval` and PyTorch."""
+
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from ocl.errors import InputError
+from tests.support.browser import open_offline
+from tests.support.commands import here
+from tests.support.planted import export, idle_weights, save, values
+
+pytestmark = pytest.mark.slow
+
+POSITION = np.eye(24, dtype=np.float32)[0] - np.eye(24, dtype=np.float32)[1]
+CONTENT = np.roll(POSITION, 2)
+
+
+def test_a_planted_position_is_found_and_removed_while_the_content_stays(tmp_path):
+    """A token is its patch's brightness, beside a much larger sign of its half. A bright patch is of class 1."""
+    rng, weights = np.random.default_rng(0), idle_weights()
+    weights["positions"][1:] = 20 * np.tile([-1, -1, 1, 1], 4)[:, None] * POSITION
+    weights["patch_embed.kernel"][:] = CONTENT / 48
+    for split, count in (("train", 80), ("val", 8)):
+        masks = (rng.random((count, 4, 4)) < 0.5).repeat(4, 1).repeat(4, 2)
+        save(tmp_path / "data" / split / "masks", masks)
+        save(tmp_path / "data" / split / "images", 160 * masks[..., None] + rng.integers(20, 60, (count, 16, 16, 3)))
+    encoder = export(tmp_path / "encoder", weights)
+    found = here("analyze", "soap", encoder, "--data", tmp_path / "data", "--out", tmp_path / "out")
+
+    assert found["scores"] == pytest.approx([1] + [0.707] * 23, abs=0.02)
+    assert (found["positional_components"], found["removed"], found["miou"]) == (1, 1, 100)
+    matrix = safetensors.numpy.load_file(found["projection"])["weight"]
+    assert np.linalg.norm(matrix @ POSITION) < 0.01 < 1.41 < np.linalg.norm(matrix @ CONTENT)
+    positional, random = values(found["position_share_change"], removed=1)
+    assert positional < -99 < -1 < random
+    assert values(found["miou_change"], removed=1).tolist() == [0, 0]
+    assert "encoder: 1 component of 24 scores above 0.75" in open_offline(tmp_path / "out/soap.html")[0]
+
+
+@pytest.fixture(scope="module")
+def fitted(finished, tmp_path_factory):
+    root = tmp_path_factory.mktemp("soap")
+    run = shutil.copytree(finished, root / "run")
+    return run, here("analyze", "soap", run, "--data", "digits", "--remove", 3, "--out", root)
+
+
+def test_the_saved_projection_is_the_one_that_was_measured(fitted, tmp_path):
+    run, found = fitted
+    for name, options in {"plain": [], "projected": ["--soap", found["projection"]]}.items():
+        here("embed", run, "--data", "digits", "--split", "test", "--out", tmp_path / f"{name}.npz", *options)
+    plain, projected = (np.load(tmp_path / f"{name}.npz")["features"] for name in ("plain", "projected"))
+    matrix = safetensors.numpy.load_file(found["projection"])["weight"]
+    np.testing.assert_allclose(projected, plain @ matrix.T, atol=1e-5)
+    assert np.sort(np.linalg.eigvalsh(matrix))[:4] == pytest.approx(
+        [*np.sort(1 - np.array(found["scores"]))[:3], 1], abs=1e-4
+    )
+
+    before, after = (
+        here("eval", run, "--data", "digits", "--pool", "mean", *more) for more in ([], ["--soap", found["projection"]])
+    )
+    (change,) = values(found["knn_top1_change"], directions="positional", removed=3)
+    assert (before["top1"], after["top1"]) == pytest.approx((found["knn_top1"], found["knn_top1"] + change), abs=0.21)
+    assert abs(change) > 0.5
+    assert len(list(run.glob("scores/knn-*"))) == 2
+
+
+@pytest.mark.parametrize(("layout", "out"), [("timm", "timm"), ("mae", "mae.pth")])
+def test_an_export_has_the_projection_as_one_linear_layer(fitted, tmp_path, layout, out):
+    import safetensors.torch
+    import torch
+
+    run, found = fitted
+    exported = here("export", run, "--to", layout, "--out", tmp_path / out, "--soap", found["projection"])
+    assert exported["max_difference"] < 1e-5
+    torch.nn.Linear(16, 16, bias=False).load_state_dict(safetensors.torch.load_file(exported["soap"]))
+    assert "features = soap(model(pixels))" in next(tmp_path.rglob("*.md")).read_text()
+    assert here("embed", tmp_path / out, "--data", "digits", "--out", tmp_path / "a.npz", "--soap", exported["soap"])[
+        "soap"
+    ]
+
+
+def test_a_projection_is_refused_where_it_does_not_belong(fitted):
+    run, found = fitted
+    for encoder, file, more, message in [
+        (f"{run}@15", found["projection"], [], "fitted to other weights"),
+        (run, found["report"], [], "a file that `ocl analyze soap` wrote"),
+        (run, run, [], "a file that `ocl analyze soap` wrote"),
+        (run, found["projection"], ["--protocol", "classifier"], "a trained head"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            here("eval", encoder, "--data", "digits", "--soap", file, *more)
