@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ class Audit:
     ) -> None:
         """Checks the levels and the settings, and writes nothing."""
         self._folder, self._overrides = folder, [f"objective.mask_ratio={_MASK_RATIO}", *overrides]
-        changes = parse_overrides(self._overrides)
+        self._images_in, changes = folder.audit_images, parse_overrides(self._overrides)
         if own := sorted(_OWN & changes.keys()):
             raise InputError(f"The audit sets {own[0]} itself. Its factors have options: see `ocl audit --help`.")
         changes["data.source"] = str(folder.audit_images)
@@ -71,13 +72,22 @@ class Audit:
         if folder.read_audit() is None:
             folder.check_unused("audit")
 
+    def dry_plan(self) -> tuple[Study, list[Task]]:
+        """The same plan, from images that are not kept."""
+        with tempfile.TemporaryDirectory() as scratch:
+            self._images_in = Path(scratch)
+            return self._planned()
+
     def plan(self) -> tuple[Study, list[Task]]:
-        """Writes the images first: the study counts and fingerprints them."""
         if self._folder.read_audit() is None:
             self._folder.path.mkdir(parents=True, exist_ok=True)
             self._folder.write_audit({})
+        return self._planned()
+
+    def _planned(self) -> tuple[Study, list[Task]]:
+        """Writes the images first: the study counts and fingerprints them."""
         for images in dict.fromkeys(map(self._images, self._design.cells)):
-            images.write(self._folder.audit_images)
+            images.write(self._images_in)
         return Planner(Path(__file__), self._overrides, self._design, needs_data=True).plan(self._folder, None)
 
     def record(self, tasks: Sequence[Task]) -> None:
@@ -109,7 +119,7 @@ class Audit:
         return MarkedImages(levels["texture"], levels["redundancy"], *self._sizes)
 
     def _settings_of(self, levels: Levels) -> Levels:
-        source = str(self._folder.audit_images / self._images(levels).name)
+        source = str(self._images_in / self._images(levels).name)
         return {"data.source": source, "eval.source": source, "objective.mask": levels["mask"]} | OBJECTIVES[
             levels["objective"]
         ]

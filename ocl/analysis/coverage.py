@@ -56,3 +56,4 @@ def add_coverage(result: Result, found: dict[str, Float[np.ndarray, "images ..."
     for name, values in found.items():
         result.add(name, bootstrap.mean(values), None, **_AXES.get(name, {}))
     result.facts |= {"object_examples": len(shares), "examples_with_no_object_patch": int((shares == 0).sum())}
+    result.facts["examples_all_object"] = int((shares == 1).sum())

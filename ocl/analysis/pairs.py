@@ -54,7 +54,7 @@ class Masking:
 
 
 def changed(images: Images, keys: PRNGKeyArray, pixels: PixelFormat) -> Float[Array, "batch 3 size size channels"]:
-    """Each image as it is, with `ocl_plus`'s random colours, and as a random resized crop of itself."""
+    """Each image as it is, with `ocl_plus`'s random colours (always jittered), and as a random resized crop."""
     options, size = ObjectiveSettings.defaults(OCL_PLUS), images.shape[1]
 
     def three(image: Shaped[Array, "size size channels"], key: PRNGKeyArray) -> Array:
@@ -64,7 +64,9 @@ def changed(images: Images, keys: PRNGKeyArray, pixels: PixelFormat) -> Float[Ar
         )
         cropped = resized_crop(image, corner, sides, size, False) / (255 if image.dtype == jnp.uint8 else 1)
         plain = unit_scale(image)
-        return jnp.stack([plain, recolour(plain, colours, options.colour_jitter, options.greyscale, pixels), cropped])
+        return jnp.stack(
+            [plain, recolour(plain, colours, options.colour_jitter, options.greyscale, pixels, 1.0), cropped]
+        )
 
     return jax.vmap(three)(images, keys)
 
@@ -80,13 +82,19 @@ def colour_statistics(
 
 
 def side_by_side(
-    images: Shaped[np.ndarray, "images size size channels"], labels: Int[np.ndarray, " images"], shape: ViTShape
-) -> tuple[Shaped[np.ndarray, "pairs size size channels"], Int[np.ndarray, " pairs"]]:
-    """The middles of two images in one, from two classes where there are any, and which image is on the left."""
-    order, pairs = np.argsort(labels, kind="stable"), len(images) // 2
-    left, right, size = order[:pairs], order[len(images) - pairs :], shape.image_size
-    widths = (across := shape.grid // 2 * shape.patch_size), size - across
+    images: Shaped[np.ndarray, "images size size channels"], kinds: Int[np.ndarray, " images"], shape: ViTShape
+) -> tuple[Shaped[np.ndarray, "pairs size size channels"], Int[np.ndarray, "pairs 2"]]:
+    """The middles of two images in one, and which those are. Each joins the first of another kind that is waiting."""
+    waiting: list[int] = []
+    pairs = []
+    for row, kind in enumerate(kinds):
+        if waiting and kinds[waiting[0]] != kind:
+            pairs.append((waiting.pop(0), row))
+        else:
+            waiting.append(row)
+    rows, size, left = np.array(pairs, int).reshape(-1, 2), shape.image_size, shape.grid // 2 * shape.patch_size
     strips = [
-        images[rows, :, (size - width) // 2 :][:, :, :width] for rows, width in zip((left, right), widths, strict=True)
+        images[each, :, (size - width) // 2 :][:, :, :width]
+        for each, width in zip(rows.T, (left, size - left), strict=True)
     ]
-    return np.concatenate(strips, axis=2), left
+    return np.concatenate(strips, axis=2), rows

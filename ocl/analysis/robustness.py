@@ -113,7 +113,7 @@ def _fates(
     subject: Subject, sample: Sample, see: Callable[[np.ndarray], _Seen], predict: Callable[[np.ndarray], np.ndarray]
 ) -> Iterator[_Fate]:
     """Class by class, so that only one class's ranks are ever held."""
-    for batch in subject.batches(sample.by_class(), "blur and occlusion"):
+    for batch in subject.batches(sample.by_class, "blur and occlusion"):
         clean = see(batch.images)
         found = [
             (

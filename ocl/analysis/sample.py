@@ -12,6 +12,7 @@ from ocl.data.examples import Examples, Source, Subset
 from ocl.data.folder import HELD_OUT_NAMES
 from ocl.data.masks import has_mask, images_folder
 from ocl.data.order import epoch_order
+from ocl.data.reading import in_threads
 from ocl.data.walk import MASKS
 from ocl.encoders.model import Model
 from ocl.errors import InputError
@@ -44,10 +45,8 @@ class Sample:
     train_split: str
     train: Subset
     classes: dict[int, str]  # by label. Without any, labels are not used.
+    by_class: Subset  # the examples again
     has_masks: bool = False
-
-    def by_class(self) -> Subset:
-        return Subset(self.examples, np.argsort(self.examples.labels(), kind="stable"))
 
     def learnt_from(self) -> dict[str, Any]:
         return {"train_split": self.train_split, "train_examples": len(self.train)}
@@ -59,7 +58,10 @@ def choose(wanted: Wanted, model: Model, needs: Needs) -> Sample:
     beside_masks = root and any((root / name).is_dir() for name in MASKS)
     source = sources.open_source(str(images_folder(root)) if root and beside_masks else wanted.data)
     question = Question(wanted.data, ("knn",), wanted.split, wanted.train_split, wanted.holdout)
-    train = sources.training_split(source, wanted.train_split, "--train-split")
+    is_alone = needs == "nothing" and not wanted.holdout and wanted.split not in (None, sources.HOLDOUT)
+    train = sources.training_split(
+        source, *((wanted.split, "--split") if is_alone else (wanted.train_split, "--train-split"))
+    )
     usual = next((name for name in HELD_OUT_NAMES if len(source.splits.get(name, ())) and name != train), train)
     masked = needs == "classes or masks if any" and has_mask(Path(source.splits[train].name(0)))
     if needs == "classes":
@@ -76,16 +78,19 @@ def choose(wanted: Wanted, model: Model, needs: Needs) -> Sample:
     parts = [source.splits[train], source.splits[split]]
     if not (labelled and sources.has_labels(parts[1])):
         learnt, looked = (_shuffled(part, count, wanted.seed) for part, count in zip(parts, counts, strict=True))
-        return Sample(wanted, split, looked, train, learnt, {}, masked)
+        return Sample(wanted, split, looked, train, learnt, {}, looked, masked)
     if not source.labels_are_listed:
         parts = [_shuffled(part, _POOL * count, wanted.seed) for part, count in zip(parts, counts, strict=True)]
-    labels = [part.labels() for part in parts]
-    if source.labels_are_listed:
+        labels = [np.fromiter(in_threads(part.label, range(len(part))), np.int64) for part in parts]
+    else:
+        labels = [part.labels() for part in parts]
         unknown = [source.classes[label] for label in np.setdiff1d(labels[1], labels[0]) if label >= 0]
         sources.check_known(unknown, f"The split {split}", f"the split {train}")
     classes = _classes(np.intersect1d(labels[0], labels[1]), wanted, min(counts))
     learnt, looked = (_even(*each, classes, wanted.seed) for each in zip(parts, labels, counts, strict=True))
-    return Sample(wanted, split, looked, train, learnt, {int(label): source.classes[label] for label in classes})
+    names = {int(label): source.classes[label] for label in classes}
+    by_class = Subset(looked, np.argsort(labels[1][looked.positions], kind="stable"))
+    return Sample(wanted, split, looked, train, learnt, names, by_class)
 
 
 def _can_teach(source: Source, train: str, question: Question) -> bool:

@@ -22,7 +22,7 @@ from ocl.encoders.soap import as_file
 from ocl.errors import InputError
 from ocl.evaluate.knn import knn_predict
 from ocl.evaluate.question import Question
-from ocl.evaluate.segment import iou, segment
+from ocl.evaluate.segment import check_masks, iou, segment
 from ocl.model.shape import ViTShape
 from ocl.report.measures import Estimate, Result
 from ocl.runs.console import with_progress
@@ -43,6 +43,8 @@ def check_removed(shape: ViTShape, removed: int | None) -> None:
 def measure(subject: Subject, sample: Sample, removed: int | None, ignored_labels: tuple[int, ...]) -> list[Result]:
     """The projection is fitted on the training images, and its effect is measured on the others."""
     shape, result = subject.shape, subject.result()
+    if sample.has_masks:
+        check_masks(sample.train, sample.examples)
     tokens_of = subject.compiled(lambda weights, images: subject.encoder.features(weights, images, "none"))
     pca, known = StreamingPCA(shape.grid**2, shape.width), []
     for batch in subject.batches(sample.train, "components"):
@@ -68,9 +70,15 @@ def measure(subject: Subject, sample: Sample, removed: int | None, ignored_label
         projection(vectors, scores.value, count) for vectors in (components.vectors, chance) for count in counts
     ]
     matrices = [np.eye(shape.width, dtype=np.float32), *matrices]
-    for name, (sums, scorer) in _effects(
-        subject, sample, components, matrices, tokens_of, joined(known), ignored_labels
-    ).items():
+    effects = _effects(subject, sample, components, matrices, tokens_of, joined(known))
+    if sample.has_masks:
+        question = Question(sample.wanted.data, ("segment",), ignored_labels=ignored_labels)
+        splits = {sample.train_split: sample.train, sample.split: sample.examples}
+        found = segment(subject.encoder, splits, question, matrices, _BANK, is_sample=True)
+        subject.note(found.skipped)
+        effects["miou"] = found.counts, lambda sums: np.nanmean(iou(sums), axis=-1)
+        result.facts |= {"bank_patches": found.bank_patches, "unscored_classes": found.unseen}
+    for name, (sums, scorer) in effects.items():
         _add_effect(result, name, sums, scorer, counts)
 
     shown, top = subject.shown(sample.examples).images, order[:_MAPPED]
@@ -108,7 +116,6 @@ def _effects(
     matrices: Sequence[Matrix],
     tokens_of: Callable[[np.ndarray], Tokens],
     known: tuple[np.ndarray, np.ndarray],
-    ignored_labels: tuple[int, ...],
 ) -> dict[str, tuple[Float[np.ndarray, "images projections ..."], Scorer]]:
     """What each image adds to each score under each projection, and how the sums make that score."""
     centres, rows = [part.astype(np.float32) for part in (components.by_place, components.mean)], []
@@ -129,12 +136,6 @@ def _effects(
             np.stack([right, np.ones_like(right)], axis=2),
             lambda sums: 100 * sums[..., 0] / sums[..., 1],
         )
-    if sample.has_masks:
-        question = Question(sample.wanted.data, ("segment",), ignored_labels=ignored_labels)
-        splits = {sample.train_split: sample.train, sample.split: sample.examples}
-        found = segment(subject.encoder, splits, question, matrices, _BANK)
-        subject.note(found.skipped)
-        effects["miou"] = found.counts, lambda sums: np.nanmean(iou(sums), axis=-1)
     return effects
 
 

@@ -56,15 +56,16 @@ class Subject:
 
     def batches(self, examples: Examples, doing: str, size: int | None = None) -> Iterator[Batch]:
         """Damaged files are left out, and noted in `skipped`."""
-        size, any_read = size or self.encoder.batch_size, False
+        size, read = size or self.encoder.batch_size, 0
         batches = whole_images(examples, Reader(self.model.pixels), self.model.crop, size)
         for number, batch in enumerate(with_progress(batches, len(examples), f"{self.label}: {doing}", lambda _: size)):
             self.note(batch.damaged)
             if len(kept := np.flatnonzero(batch.labels != LEFT_OUT)):
-                any_read = True
+                read += len(kept)
                 yield Batch(batch.images[kept], batch.labels[kept], number * size + kept)
-        if not any_read:
-            raise InputError(f"None of the images can be used. For one, {': '.join([*self.skipped.values()][-1])}.")
+        if read < 2:
+            why = "".join(f" For one, {': '.join(damage)}." for damage in [*self.skipped.values()][-1:])
+            raise InputError(f"An analysis needs two images, and {read} of the {len(examples)} can be used.{why}")
 
     def note(self, damaged: list[Damage]) -> None:
         self.skipped |= {damage.path: damage for damage in damaged}

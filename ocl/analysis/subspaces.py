@@ -20,6 +20,7 @@ from ocl.report.measures import Result
 
 MAX_CLASSES = 100
 _KS = (1, 2, 4, 8, 16)
+_MOST_K = 32  # what is kept of each resample grows with its square
 _GROUPS = 10  # a class's images are resampled in this many groups, as each has a Gram matrix for every layer
 _MAPPED_IMAGES, _MAPPED_LAYERS = 300, 4
 _WHOLE, _HALVES = slice(None), (slice(0, None, 2), slice(1, None, 2))
@@ -30,10 +31,11 @@ Sets = list[list[Subspaces]]  # by class, then by layer
 
 def dimensions(shape: ViTShape, asked: Sequence[int]) -> list[int]:
     """The values of k. Two subspaces of over half the width always meet, and one image spans only its patches."""
-    most = min(shape.width // 2, shape.grid**2)
+    most = min(shape.width // 2, shape.grid**2, _MOST_K)
     if max(asked, default=0) > most:
         raise InputError(
-            f"--k must be at most {most}, which is half the width or the patches of an image, but is {max(asked)}."
+            f"--k must be at most {most}, the least of half the width, an image's patches and {_MOST_K}, but is "
+            f"{max(asked)}."
         )
     return sorted(set(asked or (k for k in _KS if k <= most)))
 
@@ -52,8 +54,8 @@ def measure(subject: Subject, sample: Sample, pool: str, ks: Sequence[int]) -> l
     features, labels = joined(seen)
     if len(whole) < 2:
         raise InputError(f"Only one class of the split {sample.split} has an image that can be read.")
-    with threadpool_limits(1):
-        _add_angles(result, whole, halves, ks, len(labels))
+    with threadpool_limits(1):  # with one image in each class, no resample differs, so there is no interval
+        _add_angles(result, whole, halves, ks, len(labels) if len(labels) > len(whole) else 1)
     bank, taught = joined([(look(each.images)[0], each.labels) for each in subject.batches(sample.train, "neighbours")])
     right = [knn_predict(bank[:, layer - 1], taught, features[:, layer - 1]) == labels for layer in layers]
     result.add("layer_knn_top1", bootstrap.mean(100 * np.stack(right, axis=1)), layer=layers)
@@ -69,7 +71,7 @@ def _tokens(
     subject: Subject, sample: Sample, look: Callable[..., tuple[ByLayer, np.ndarray]], seen: list
 ) -> Iterator[tuple[int, Float[np.ndarray, "layers patches width"]]]:
     """Each image's label and tokens, class by class. Its pooled features go into `seen`."""
-    for batch in subject.batches(sample.by_class(), "class subspaces"):
+    for batch in subject.batches(sample.by_class, "class subspaces"):
         pooled, tokens = look(batch.images)
         seen.append((pooled, batch.labels))
         yield from zip(batch.labels.tolist(), tokens, strict=True)
@@ -78,7 +80,7 @@ def _tokens(
 def _class_subspaces(
     images: Iterator[tuple[int, Float[np.ndarray, "layers patches width"]]], shape: ViTShape, k: int
 ) -> tuple[Sets, tuple[Sets, Sets]]:
-    """Each class's, and those of two halves of each class that has two images."""
+    """Each class's, and those of two halves of each class that has two images for each."""
     whole: Sets = []
     halves: tuple[Sets, Sets] = [], []
     grams = np.empty((shape.depth, _GROUPS, shape.width, shape.width), np.float32)
@@ -86,7 +88,7 @@ def _class_subspaces(
         grams[:], count = 0, 0
         for count, (_, tokens) in enumerate(members, 1):
             grams[:, (count - 1) % _GROUPS] += tokens.swapaxes(1, 2) @ tokens
-        parts = zip((whole, *halves), (_WHOLE, *_HALVES[: 2 * (count > 1)]), strict=False)
+        parts = zip((whole, *halves), (_WHOLE, *_HALVES[: 2 * (count >= 4)]), strict=False)
         with threadpool_limits(1):  # in so many small problems, BLAS's threads only wait for each other
             for number, (sets, groups) in enumerate(parts):
                 sets.append([Subspaces.of(layer[:count][groups], k, 3 * label + number) for layer in grams])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from ocl.analysis import bootstrap
 from ocl.analysis.coverage import add_coverage, coverage, patches_on_object
@@ -42,9 +42,14 @@ def matched(a: Float[np.ndarray, "images width"], b: Float[np.ndarray, "images w
     return np.diagonal(is_nearest) / is_nearest.sum(axis=1)
 
 
-def _with_others(table: Float[np.ndarray, "images images"] | Bool[np.ndarray, "images images"]) -> np.ndarray:
-    """Each row's mean without its diagonal."""
-    return (table.sum(axis=1) - np.diagonal(table)) / (len(table) - 1 or np.nan)
+def _mean_where(table: Shaped[np.ndarray, "images images"], counts: Bool[np.ndarray, "images images"]) -> np.ndarray:
+    """By row, and NaN where nothing counts."""
+    return (table * counts).sum(axis=1) / np.where(counts.any(axis=1), counts.sum(axis=1), np.nan)
+
+
+def _kinds(batch: Batch, labelled: bool) -> Int[np.ndarray, " images"]:
+    """Without classes, each image is a kind of its own."""
+    return batch.labels if labelled else batch.positions
 
 
 class _Trial:
@@ -76,7 +81,7 @@ class _Trial:
     def _two_objects(self, weights: Weights, images: Images, positions: Array, draw: Array) -> tuple[Array, ...]:
         views = self._masking.of_two_objects(example_keys(self._seed, draw, positions), self._subject.shape)
         features = self._features(weights, images, views)
-        return views, features, unit(features)
+        return features, unit(features)
 
     def draw(self, group: Batch, draw: int, predict: Predict | None) -> tuple[ByImage, np.ndarray]:
         found = self.pair(group.images, group.positions, draw=draw)
@@ -87,25 +92,32 @@ class _Trial:
             a, b = predict(found["features"][:, :2]).T
             shares = {
                 "same_class": a == b,
-                "same_class_unrelated": _with_others(a[:, None] == b),
+                "same_class_unrelated": _mean_where(a[:, None] == b, ~np.eye(len(a), dtype=bool)),
                 "both_right": (a == group.labels) & (b == group.labels),
                 "view_top1": np.mean([a == group.labels, b == group.labels], axis=0),
             }
             rows |= {name: 100.0 * share for name, share in shares.items()}
-        images, left = side_by_side(group.images, group.labels, self._subject.shape)
-        if len(images):
-            _, features, units = self.two_objects(images, group.positions[left], draw=draw)
-            rows["two_objects_cosine"] = _three_pairs(lambda a, b: units[:, a] @ units[:, b].T)
-            if predict:
-                named = predict(features)
-                rows["two_objects_same_class"] = 100 * _three_pairs(lambda a, b: named[:, a, None] == named[:, b])
-        return rows, found["views"]
+        return rows | self._hard_case(group, draw, predict), found["views"]
 
+    def _hard_case(self, group: Batch, draw: int, predict: Predict | None) -> ByImage:
+        kinds = _kinds(group, predict is not None)
+        images, joins = side_by_side(group.images, kinds, self._subject.shape)
+        if not len(images):
+            return {}
+        features, units = self.two_objects(images, group.positions[joins[:, 0]], draw=draw)
+        unrelated = (kinds[joins][:, None, :, None] != kinds[joins][:, None]).all(axis=(2, 3))
 
-def _three_pairs(compare: Callable[[int, int], np.ndarray]) -> Float[np.ndarray, "images 3"]:
-    """`compare` takes two of the four views, and gives each image's first against every image's second."""
-    random = compare(0, 1)
-    return np.stack([np.diagonal(random), np.diagonal(compare(2, 3)), _with_others(random)], axis=1).astype(float)
+        def three_pairs(random: np.ndarray, apart: np.ndarray) -> Float[np.ndarray, "images 3"]:
+            """From every picture's view A against every picture's view B."""
+            return np.stack([np.diagonal(random), np.diagonal(apart), _mean_where(random, unrelated)], axis=1)
+
+        rows = {"two_objects_cosine": three_pairs(units[:, 0] @ units[:, 1].T, units[:, 2] @ units[:, 3].T)}
+        if predict:
+            named = predict(features).T
+            rows["two_objects_same_class"] = 100 * three_pairs(
+                named[0, :, None] == named[1], named[2, :, None] == named[3]
+            )
+        return rows
 
 
 def measure(
@@ -159,8 +171,9 @@ def _whole_images_right(subject: Subject, sample: Sample, pool: str) -> Bool[np.
 
 def _pictures(subject: Subject, sample: Sample, masking: Masking, objects: Objects | None) -> dict[str, np.ndarray]:
     """The first draw, by the titles of its rows."""
-    shape, (images, labels, positions) = subject.shape, subject.shown(sample.examples, 2 * SHOWN)
-    doubles, _ = side_by_side(images, labels, shape)
+    shape, shown = subject.shape, subject.shown(sample.examples, 3 * SHOWN)
+    images, positions = shown.images, shown.positions
+    doubles = side_by_side(images, _kinds(shown, bool(sample.classes)), shape)[0][:SHOWN]
 
     @jax.jit
     def drawn(images: Images, positions: Int[Array, " batch"]) -> tuple[Array, ...]:

@@ -130,7 +130,9 @@ def views(
 ) -> None:
     """Do two views of an image show the same thing?"""
     # In `--mask-ratio 0.3 0.6`, the parser takes the second for an encoder.
-    more = [name for name in encoders[1:] if mask_ratio and _is_number(name) and not Path(name).exists()]
+    more = [name for name in encoders if mask_ratio and _is_number(name) and not Path(name).exists()]
+    if len(more) == len(encoders):
+        raise InputError(f"The encoder {encoders[-1]} does not exist.")
     ratios = listed([*(mask_ratio or []), *more], "--mask-ratio", _as_setting("objective.mask_ratio"))
     kinds = listed(mask, "--mask", _as_setting("objective.mask"))
     analysis = common.open([name for name in encoders if name not in more], "classes if any")

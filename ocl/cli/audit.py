@@ -66,7 +66,9 @@ def audit(
         jax.config.update("jax_platforms", "cpu")  # the GPUs are for the runs
         planned.record(tasks)
 
-    ended = run_study(folder, planned.plan, job, gpus, max_parallel, json, before=record)
+    ended = run_study(
+        folder, planned.dry_plan if job.dry_run else planned.plan, job, gpus, max_parallel, json, before=record
+    )
     if ended:
         from ocl.report.write import write_report
 

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 from PIL import Image
 
 from ocl.data.decode import decode, open_image, upright
@@ -43,14 +43,15 @@ def has_mask(image: Path) -> bool:
 def read_mask(image: Path, crop: EvalCrop) -> Int[np.ndarray, "size size"]:
     """The class of each pixel that the evaluation crop shows."""
     path = find_mask(image)
-    return cropped(classes_in(open_mask(path), path), size_of(decode(image.read_bytes())), crop, path)
+    return cropped(classes_in(open_mask(path)[0], path), size_of(decode(image.read_bytes())), crop, path)
 
 
-def open_mask(path: Path) -> Shaped[np.ndarray, "height width channels"]:
-    """Without any alpha. A palette's indices are the values, and not its colours."""
+def open_mask(path: Path) -> tuple[Shaped[np.ndarray, "height width channels"], Bool[np.ndarray, "height width"]]:
+    """Its values, and where any alpha is not zero. A palette's indices are the values, and not its colours."""
     try:
         mask = upright(open_image(path.read_bytes()))
-        return np.atleast_3d(np.asarray(mask))[..., : 1 if mask.mode == "LA" else 3]
+        values, colours = np.atleast_3d(np.asarray(mask)), 1 if mask.mode == "LA" else 3
+        return values[..., :colours], np.asarray(values[..., colours:].all(axis=2))
     except Exception as error:  # decoders raise many kinds of error on damaged files
         raise DamagedError(f"its mask, {path.name}, cannot be read") from error
 

@@ -19,6 +19,7 @@ from ocl.errors import DamagedError, InputError
 
 Region = Bool[np.ndarray, "height width"]
 
+_OVERHANG = 1.1  # labelling tools let a box pass the edge a little
 _LOSSY = (".jpg", ".jpeg", ".JPG", ".JPEG")
 
 
@@ -44,16 +45,24 @@ class Objects:
         sides = size_of(found[0])
         if self._file:
             boxes = self._boxes[position]
+            if any(right > _OVERHANG * sides[0] or bottom > _OVERHANG * sides[1] for *_, right, bottom in boxes):
+                raise InputError(
+                    f"A box in {self._file} reaches far outside {self._examples.name(position)}, which is "
+                    f"{sides[0]} x {sides[1]}. Were the boxes drawn at another size?"
+                )
             return masks.cropped(_filled(boxes, *sides), sides, crop, self._file) > 0 if boxes else None
         path = self._masks[position]
         try:
-            values = masks.open_mask(path)
+            values, opaque = masks.open_mask(path)
         except DamagedError as error:
             return Damage(self._examples.path(position), str(error))
         if self._wanted is None:
             # JPEG leaves faint values around every edge.
             floor = values.max() / 2 if path.suffix in _LOSSY else 0
-            return masks.cropped((np.abs(values) > floor).any(axis=2), sides, crop, path) > 0
+            marked = (np.abs(values) > floor).any(axis=2)
+            if not opaque.all():  # a cut-out, which may be of any colour
+                marked = opaque
+            return masks.cropped(marked, sides, crop, path) > 0
         if path.suffix in _LOSSY:
             raise InputError(f"{path} is a JPEG, which does not keep class numbers exact. Use the masks as PNG.")
         region = masks.cropped(masks.classes_in(values, path), sides, crop, path) == int(self._wanted)
@@ -97,24 +106,34 @@ def _parts(name: str) -> tuple[str, ...]:
 
 
 def _boxes_of(examples: Examples, file: Path, wanted: str | None) -> list[list[tuple[float, ...]]]:
-    """The file may name an image by any end of its path, with or without its suffix."""
+    """The file may name an image by any end of its path, with or without its suffix.
+
+    If it was made on another machine, and so has none of them, the folders above the source are disregarded.
+    """
     listed, by_stem = read_boxes(file, wanted), collections.defaultdict(list)
     for name in listed:
         by_stem[_parts(name)[0]].append(name)
-    owners: dict[str, str] = {}
-    found = []
-    for position in range(len(examples)):
-        own, image = _parts(examples.path(position)), examples.name(position)
-        names = [name for name in by_stem[own[0]] if all(a == b for a, b in zip(_parts(name), own, strict=False))]
-        for name in names:
-            if owners.setdefault(name, image) != image:
-                raise InputError(f"{name} in {file} could be {owners[name]} or {image}. Give it its folders.")
-        found.append([edges for name in names for edges in listed[name]])
-    if not owners:
+    images = [examples.name(position) for position in range(len(examples))]
+    for paths in (images, map(examples.path, range(len(examples)))):
+        matches = [[name for name in by_stem[own[0]] if _ends_alike(_parts(name), own)] for own in map(_parts, paths)]
+        if any(matches):
+            break
+    else:
         raise InputError(
             f"{file} names none of the images, such as {examples.path(0)}. Its first is {next(iter(listed))}."
         )
-    return found
+    owners: dict[str, str] = {}
+    for image, names in zip(images, matches, strict=True):
+        if not all(_ends_alike(_parts(a), _parts(b)) for a, b in itertools.combinations(names, 2)):
+            raise InputError(f"{' and '.join(names[:3])} in {file} could each be {image}. Keep the rows of one.")
+        for name in names:
+            if owners.setdefault(name, image) != image:
+                raise InputError(f"{name} in {file} could be {owners[name]} or {image}. Give it its folders.")
+    return [[edges for name in names for edges in listed[name]] for names in matches]
+
+
+def _ends_alike(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
+    return all(a == b for a, b in zip(first, second, strict=False))
 
 
 def _filled(boxes: Sequence[tuple[float, ...]], width: int, height: int) -> Region:

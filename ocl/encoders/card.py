@@ -20,7 +20,10 @@ _NORM_OF_MEAN = (
     "This encoder was fine-tuned on the mean of the patches, taken before the last norm, and its CLS was not trained. "
     "For the features that its classifier read, apply that norm to the mean of the last block's patches."
 )
-_SOAP = "`soap` is one linear layer that takes positional components out. It applies to any token after the last norm."
+_SOAP = (
+    "`soap` is one linear layer that takes positional components out. It applies to any token after the last norm. "
+    "ocl's own commands apply it only when its file is given to `--soap`."
+)
 _PROTOCOLS = {"knn": "kNN", "linear": "linear probe", "segment": "patch kNN", "classifier": "its own head"}
 
 

@@ -69,7 +69,7 @@ def export(
                 layout.soap_file(draft).write_bytes(as_file(model.soap, model))
             difference = _difference(model, layout, draft)
             (folder / card.name).write_text(model_card(model, layout, out), errors="backslashreplace")
-            _put_in_place(folder, card.parent, layout)
+            _put_in_place(folder, out, layout)
     except (PermissionError, NotADirectoryError) as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
     return {
@@ -107,7 +107,8 @@ def _check_place(layout: Layout, out: Path, card: Path, overwrite: bool) -> None
         raise InputError(f"--to mae writes one file, so --out must end in .pth, but is {out}.")
     if layout.is_folder and out.is_file():
         raise InputError(f"--out must name a folder, but {out} is a file.")
-    taken = any(out.glob("*")) if layout.is_folder else out.exists() or card.exists()
+    files = out, card, layout.soap_file(out)
+    taken = any(out.glob("*")) if layout.is_folder else any(map(Path.exists, files))
     if not taken:
         return
     if layout.is_folder:
@@ -117,11 +118,12 @@ def _check_place(layout: Layout, out: Path, card: Path, overwrite: bool) -> None
     elif card.exists() and MARK.encode() not in card.read_bytes():
         raise InputError(f"The model card would replace {card}, which ocl did not write. Choose another --out.")
     if not overwrite:
-        raise InputError(f"{out if out.exists() else card} already exists. Add --overwrite to replace it.")
+        raise InputError(f"{next(filter(Path.exists, files))} already exists. Add --overwrite to replace it.")
 
 
-def _put_in_place(draft: Path, folder: Path, layout: Layout) -> None:
+def _put_in_place(draft: Path, out: Path, layout: Layout) -> None:
     """Other files in an earlier export's folder, such as a licence or .git, stay."""
+    folder = out if layout.is_folder else out.parent
     if layout.is_folder and not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft.rename(folder)
@@ -129,6 +131,7 @@ def _put_in_place(draft: Path, folder: Path, layout: Layout) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if layout.is_folder:
         (folder / PROCESSOR).unlink(missing_ok=True)
+    layout.soap_file(out).unlink(missing_ok=True)
     for file in list(draft.iterdir()):
         shutil.move(file, folder / file.name)
 

@@ -35,6 +35,13 @@ class Segmented(NamedTuple):
     bank_patches: int
     train_examples: int
     skipped: list[Damage]
+    unseen: list[int]  # classes
+
+
+def check_masks(*splits: Examples) -> None:
+    for examples in splits:
+        for position in range(len(examples)):
+            find_mask(Path(examples.name(position)))
 
 
 def score_segments(encoder: Encoder, question: Question) -> list[dict[str, Any]]:
@@ -65,19 +72,25 @@ def segment(
     question: Question,
     projections: Sequence[Float[np.ndarray, "width width"] | None] = (None,),
     most: int = MAX_BANK,
+    is_sample: bool = False,
 ) -> Segmented:
-    """Learns from the first of two splits, of which it keeps at `most` so many patches, and segments the second."""
+    """Learns from the first of two splits, of which it keeps at `most` so many patches, and segments the second.
+
+    A sample of a split may lack a rare class, whose pixels then go unscored.
+    """
     (train, known), (split, asked) = splits.items()
-    for examples in (known, asked):
-        for position in range(len(examples)):
-            find_mask(Path(examples.name(position)))
+    check_masks(known, asked)
     skipped: list[Damage] = []
+    unseen: set[int] = set()
     bank, labels, classes, images = _bank(encoder, known, question, most, skipped)
     counts, scored = [], _patches(encoder, asked, question, f"Segmenting {split}", skipped)
     while group := list(itertools.islice(scored, max(_QUERY_PATCHES // encoder.model.shape.grid**2, 1))):
         features, masks = map(np.stack, zip(*group, strict=True))
         unknown = np.setdiff1d(masks, [_VOID, *classes])
-        sources.check_known([str(label) for label in unknown], f"The split {split}", f"the split {train}")
+        if not is_sample:
+            sources.check_known([str(label) for label in unknown], f"The split {split}", f"the split {train}")
+        masks[np.isin(masks, unknown)] = _VOID
+        unseen |= set(unknown.tolist())
         queries, votes = features.reshape(-1, encoder.width), []
         for matrix in with_progress(projections, len(projections), "Projections"):
             voters, asking = (part if matrix is None else part @ matrix.T for part in (bank, queries))
@@ -85,7 +98,7 @@ def segment(
         counts += [[overlap(each[at], mask, classes) for each in votes] for at, mask in enumerate(masks)]
     if not np.any(counts):
         raise InputError(f"The split {split} has no pixel to score.")
-    return Segmented(np.array(counts), classes, len(bank), images, skipped)
+    return Segmented(np.array(counts), classes, len(bank), images, skipped, sorted(unseen))
 
 
 def overlap(

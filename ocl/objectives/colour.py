@@ -13,10 +13,12 @@ _JITTERED = 0.8  # the share of images
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def recolour(image: Image, key: PRNGKeyArray, strength: float, greyscale: float, pixels: PixelFormat) -> Image:
-    """`image` is in the units of the format's mean, as is the result."""
+def recolour(
+    image: Image, key: PRNGKeyArray, strength: float, greyscale: float, pixels: PixelFormat, share: float = _JITTERED
+) -> Image:
+    """`image` is in the units of the format's mean, as is the result. It is jittered with the chance `share`."""
     chances, amounts = jax.random.split(key)
-    is_jittered, is_grey = jax.random.uniform(chances, (2,)) < np.array([_JITTERED, greyscale])
+    is_jittered, is_grey = jax.random.uniform(chances, (2,)) < np.array([share, greyscale])
     if pixels.kind == PICTURE:
         if strength:
             brightness, contrast, saturation, hue = jax.random.uniform(amounts, (4,), float, -strength, strength)

@@ -12,12 +12,14 @@ from PIL import Image
 
 from ocl.report.analyses.plots import sheet
 from ocl.report.page import colour_of, grid_of_panels
+from ocl.report.tables import mean_and_deviation
 from ocl.runs.files import read_rows
 from ocl.study.findings import Analysis
 from ocl.study.folder import StudyFolder
 
 Row = dict[str, Any]
 
+_CLEAR = 4  # deviations between seeds: the best of several cells is flattered by its luck
 _SHOWN = 3  # of each class
 _MARKERS = "os^DvPX*"
 
@@ -45,20 +47,26 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
     for objective, cells in _by(rows, "objective").items():
         if len(cells := [cell for cell in cells if cell["loss"]["seeds"]]) < 2:
             continue
-        lowest, best = (
-            min(cells, key=lambda cell: cell["loss"]["mean"]),
-            max(cells, key=lambda cell: cell["linear_top1"]["mean"]),
-        )
-        (loss, score), (other_loss, top) = (
-            (cell["loss"]["mean"], cell["linear_top1"]["mean"]) for cell in (lowest, best)
-        )
-        ending = (
-            "which is the best"
-            if score == top
-            else f"and the best cell scores {top:.1f}% at a loss of {other_loss:.2f}"
-        )
-        told.append(f"{objective}: the cell with the lowest pretext loss ({loss:.2f}) scores {score:.1f}%, {ending}.")
+        lowest = min(cells, key=lambda cell: cell["loss"]["mean"])
+        best = max([lowest, *cells], key=lambda cell: cell["linear_top1"]["mean"])
+        spreads = [spread for cell in cells if (spread := cell["linear_top1"]["std"]) is not None]
+        gap = best["linear_top1"]["mean"] - lowest["linear_top1"]["mean"]
+        if best is lowest:
+            verdict = "the lowest pretext loss has the best probe too"
+        elif not spreads:
+            verdict = "with one seed, the lowest pretext loss is not where the probe is best"
+        elif gap > _CLEAR * statistics.fmean(spread**2 for spread in spreads) ** 0.5:
+            verdict = "the lowest pretext loss does not mark the best features"
+        else:
+            verdict = "the lowest pretext loss is not clearly worse than the best"
+        compared = [lowest] if best is lowest else [lowest, best]
+        told.append(f"{objective}: {verdict}. {'. '.join(map(_in_words, compared))}.")
     return told
+
+
+def _in_words(cell: Row) -> str:
+    where = "texture {texture}, redundancy {redundancy}, {mask}".format(**cell["levels"])
+    return f"Loss {cell['loss']['mean']:.2f} scores {mean_and_deviation(cell['linear_top1'])}% ({where})"
 
 
 def distinct(rows: Sequence[Row], *factors: str) -> list[Row]:

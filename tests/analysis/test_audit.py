@@ -12,6 +12,7 @@ from ocl.analysis import evidence
 from ocl.analysis.marked import MarkedImages
 from ocl.config.recipes import load_settings
 from ocl.errors import InputError
+from ocl.report.audit import verdicts
 from tests.support.browser import open_offline
 from tests.support.commands import here, ocl, ocl_json, snapshot
 
@@ -105,3 +106,27 @@ def test_a_bad_audit_is_refused_and_leaves_nothing(tmp_path, monkeypatch, argume
     with pytest.raises(InputError, match=message):
         here("audit", "--workdir", "new", *arguments)
     assert [path.name for path in tmp_path.rglob("*")] == ["images"]
+
+
+def test_a_dry_run_lists_the_cells_and_leaves_nothing(tmp_path):
+    plan = here("audit", "--workdir", tmp_path / "new", "--texture", 0.5, "--redundancy", 2, "--dry-run")
+    assert (plan["runs"], {cell["tokens_per_view"] for cell in plan["cells"]}) == (12, {10, 19})
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("scores", "spread", "verdict"),
+    [
+        ((60, 90), 1, "does not mark"),
+        ((60, 62), 1, "not clearly worse"),
+        ((60, 60), 1, "too"),
+        ((60, 90), None, "one seed"),
+    ],
+)
+def test_the_headline_allows_for_the_spread_between_seeds(scores, spread, verdict):
+    levels = {"texture": "0", "redundancy": "1", "mask": "block", "objective": "ocl"}
+    rows = [
+        {"levels": levels, "loss": {"mean": loss, "seeds": 2}, "linear_top1": {"mean": score, "std": spread}}
+        for loss, score in enumerate(scores)
+    ]
+    assert verdict in verdicts(rows)[0]

@@ -155,7 +155,7 @@ def test_views_that_cannot_be_told_apart_match_by_chance():
 
 @pytest.mark.parametrize(("grid", "ratio", "length"), [(4, 0.5, 4), (5, 0, 10)])
 def test_one_view_lies_on_each_of_two_objects(grid, ratio, length):
-    shape, labels = ViTShape(2 * grid, 2, 1, 8, 1, 1), np.array([0, 1, 1, 0, 1])
+    shape, labels = ViTShape(2 * grid, 2, 1, 8, 1, 1), np.array([0, 0, 1, 1, 1])
     doubles, _ = side_by_side(np.broadcast_to(labels[:, None, None, None], (5, 2 * grid, 2 * grid, 1)), labels, shape)
     views = np.asarray(jax.jit(lambda: Masking(ratio).of_two_objects(example_keys(0, 0, np.arange(2)), shape))())
     shown = np.take_along_axis(doubles[:, ::2, ::2].reshape(2, 1, -1), views, axis=2)

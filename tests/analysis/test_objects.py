@@ -47,6 +47,7 @@ def regions(tmp_path):
         (["val/a.b.jpg.png", "c.png"], MASK[..., None] * [0, 0, 200]),
         (["a.b.jpg", "c.JPG"], MASK * 255),
         (["a.b.png", "c.png"], MASK[::2, ::2]),
+        (["a.b.png", "c.png"], np.dstack([MASK | 255, MASK * 255])),
     ],
 )
 def test_a_mask_is_found_by_its_images_name_and_cropped_with_it(regions, tmp_path, names, mask):
@@ -67,9 +68,10 @@ def test_an_image_without_the_chosen_class_has_no_object(regions, tmp_path):
         ("boxes.csv", "\ufeff" + CSV.replace(",", ", ").replace("\n", "\r\n") + ",,,,\r\n", None),
         (
             "b.CSV",
-            "Filename,class,xmin,xmax,ymin,ymax\nC:\\data\\val\\cat\\a.b.jpg,1,12,20,-2,8.2\nc,1,12,20,0,8\n",
+            "Filename,class,xmin,xmax,ymin,ymax\nC:\\data\\val\\cat\\a.b.jpg,1,12,20,-2,8.2\n/mnt/val/dog/c,1,12,20,0,8\n",
             "1",
         ),
+        ("boxes.csv", CSV + "train/dog/c.jpg,0,0,32,16\n", None),
         ("coco.json", json.dumps(COCO), "pet"),
     ],
 )
@@ -85,6 +87,8 @@ def test_boxes_mark_the_same_object(regions, tmp_path, name, text, wanted):
         (CSV.replace("20,8\nc", "20,5,8\nc"), "Row 2"),
         (CSV.replace("c.jpg,12", "c.jpg,22"), "row 3 .* from its left"),
         (CSV.replace("12,0,20,8", "0.3,0,0.6,0.5"), "in pixels"),
+        (CSV.replace("20,8", "200,80"), "drawn at another size"),
+        (CSV.replace("a.b", "x/val/dog/c").replace("\nc.jpg", "\ny/val/dog/c.jpg"), "could each be"),
         (CSV.replace(".jpg", "0.jpg"), "names none of the images"),
     ],
 )
@@ -105,3 +109,12 @@ def test_a_missing_or_shared_mask_is_refused(regions, tmp_path):
     (tmp_path / "boxes.csv").write_text(CSV)
     with pytest.raises(InputError, match="Give it its folders"):
         regions(boxes=tmp_path / "boxes.csv", names=twins)
+
+
+def test_a_box_of_another_split_is_not_taken_for_a_namesakes(tmp_path):
+    examples = open_source(str(save(tmp_path / "val", np.zeros((2, 16, 32))))).splits["all"]
+    rows = ["val/000.png,12,0,20,8", "train/000.png,0,0,32,16", "train/001.png,0,0,32,16"]
+    (tmp_path / "boxes.csv").write_text("\n".join([CSV.split()[0], *rows]))
+    objects, reader = Objects(examples, None, tmp_path / "boxes.csv", None), Reader(PixelFormat("picture", (0,), (1,)))
+    first, second = (objects.region(position, reader, EvalCrop(16, 1.0)) for position in range(2))
+    assert (first.tolist(), second) == (CROPPED.tolist(), None)

@@ -24,13 +24,14 @@ def test_a_planted_position_is_found_and_removed_while_the_content_stays(tmp_pat
     weights["patch_embed.kernel"][:] = CONTENT / 48
     for split, count in (("train", 80), ("val", 8)):
         masks = (rng.random((count, 4, 4)) < 0.5).repeat(4, 1).repeat(4, 2)
-        save(tmp_path / "data" / split / "masks", masks)
+        save(tmp_path / "data" / split / "masks", np.where((split == "val") & (np.arange(16) == 0), 7, masks))
         save(tmp_path / "data" / split / "images", 160 * masks[..., None] + rng.integers(20, 60, (count, 16, 16, 3)))
     encoder = export(tmp_path / "encoder", weights)
     found = here("analyze", "soap", encoder, "--data", tmp_path / "data", "--out", tmp_path / "out")
 
     assert found["scores"] == pytest.approx([1] + [0.707] * 23, abs=0.02)
     assert (found["positional_components"], found["removed"], found["miou"]) == (1, 1, 100)
+    assert found["unscored_classes"] == [7]
     matrix = safetensors.numpy.load_file(found["projection"])["weight"]
     assert np.linalg.norm(matrix @ POSITION) < 0.01 < 1.41 < np.linalg.norm(matrix @ CONTENT)
     positional, random = values(found["position_share_change"], removed=1)
@@ -79,6 +80,8 @@ def test_an_export_has_the_projection_as_one_linear_layer(fitted, tmp_path, layo
     assert here("embed", tmp_path / out, "--data", "digits", "--out", tmp_path / "a.npz", "--soap", exported["soap"])[
         "soap"
     ]
+    here("export", run, "--to", layout, "--out", tmp_path / out, "--overwrite")
+    assert not list(tmp_path.rglob("*soap.safetensors"))
 
 
 def test_a_projection_is_refused_where_it_does_not_belong(fitted):

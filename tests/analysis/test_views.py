@@ -64,11 +64,12 @@ def test_plain_colours_are_matched_until_one_is_recoloured(encoder, tmp_path):
     assert [found[name] for name in ("same_class", "both_right", "whole_top1", "mask")] == [100, 100, 100, "block"]
     assert found["same_class_unrelated"] == pytest.approx(100 * 8 / 17)
     plain, recoloured, cropped = values(found["matched"], cue="colour")
-    assert plain == cropped == 100 > 60 > recoloured
+    assert plain == cropped == 100 > 50 > recoloured
     plain, recoloured, _ = values(found["matched"], cue="encoder")
     assert values(found["matching_fall"], cue="encoder", change="recoloured") == pytest.approx(plain - recoloured)
     assert plain - recoloured > 20
     assert values(found["two_objects_same_class"], pair="one on each") == 0
+    assert not len(values(found["two_objects_cosine"], pair="unrelated"))  # every picture has the same two classes
     assert values(found["two_objects_cosine"], pair="one on each") < values(
         found["two_objects_cosine"], pair="random split"
     )
@@ -97,6 +98,7 @@ def test_plain_colours_are_matched_until_one_is_recoloured(encoder, tmp_path):
         (["robustness", "--k", "2,x"], "'x' is not a whole number"),
         (["robustness", "--split", "train"], "learns from"),
         (["soap", "--remove", "24"], "below the encoder's width"),
+        (["attention", "--data", "photos/val/china", "--holdout", "0.1"], "needs two images"),
         (["attention", "--split", "dev"], "splits are: train, val"),
     ],
 )

@@ -40,8 +40,8 @@ def story(results: Sequence[Result]) -> Story:
             _effects(results, effects),
             "The change in points, on the same images. Thin lines with crosses remove as many random directions. "
             "Position's share of the variance is what the training images' mean token at each place explains."
-            + " kNN reads the mean of the patches."
-            * ("knn_top1" in effects),
+            + " kNN reads the mean of the patches." * ("knn_top1" in effects)
+            + f" Segmentation searches {first.facts.get('bank_patches', 0):,} training patches." * ("miou" in effects),
         ),
         *(
             Section(f"The most positional components of {result.label}", _maps(result), _MAPS)
@@ -57,7 +57,9 @@ def story(results: Sequence[Result]) -> Story:
     if (images := first.facts["train_examples"]) < _ENOUGH:
         cautions.append(f"With {counted(images, 'image')} to fit on, a component can score high by chance.")
     if not first.facts["held_out"]:
-        cautions.append("The source has no held-out split, so the effect is measured on images that it was fitted on.")
+        cautions.append("The effect is measured on the split that the projection was fitted on.")
+    if unscored := first.facts.get("unscored_classes"):
+        cautions.append(f"Mean IoU leaves out {counted(len(unscored), 'class')} that the training sample lacks.")
     findings = [_finding(result, effects) for result in results]
     return Story("Which components follow position, and not content?", findings, columns, sections, cautions)
 

@@ -1,6 +1,7 @@
 """The page of `ocl analyze views`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -41,17 +42,27 @@ def story(results: Sequence[Result]) -> Story:
     if first.all("two_objects_cosine"):
         note = (
             "Each picture joins the middles of two images. Its views are a random split, or one from each half. "
-            "Unrelated views come from two such pictures."
+            "Unrelated views come from two such pictures, with no class in common."
         )
         sections.append(Section("The hard case: two objects", _two_objects(results), note))
     masking = f"{first.setting['mask']} masks at {first.setting['mask_ratio']:g}"
     sections.append(Section(f"One draw, with {masking}", sheet(list(first.pictures.items())), ""))
-    cautions = []
-    if empty := first.facts.get("examples_with_no_object_patch"):
-        cautions.append(
-            f"In {counted(empty, 'image')}, no patch's centre lies on the object. They count as no coverage."
+    return Story("Do two views show the same thing?", _findings(results), columns, sections, _cautions(first.facts))
+
+
+def _cautions(facts: Mapping[str, Any]) -> list[str]:
+    if "object_examples" not in facts:
+        return []
+    told = []
+    if lacking := facts["examples"] - facts["object_examples"]:
+        told.append(
+            f"Coverage leaves out {counted(lacking, 'image')} with no box, none of the class, or no usable mask."
         )
-    return Story("Do two views show the same thing?", _findings(results), columns, sections, cautions)
+    if empty := facts["examples_with_no_object_patch"]:
+        told.append(f"In {counted(empty, 'image')}, no patch's centre lies on the object, so the coverage is zero.")
+    if 2 * (full := facts["examples_all_object"]) > facts["object_examples"]:
+        told.append(f"In {counted(full, 'image')}, every patch is on the object. Class masks need --object-class.")
+    return told
 
 
 def _findings(results: Sequence[Result]) -> list[str]:
@@ -76,19 +87,20 @@ def _findings(results: Sequence[Result]) -> list[str]:
     colour, chance = first.one("matched", cue="colour", change="none").value, first.facts["matched_by_chance"]
     is_open = (first.one("matched", cue="colour", change="none").low or 0) > 2 * chance
     verdict = "Colour is a shortcut" if is_open else "Colour is no clear shortcut"
-    told.append(f"{verdict}: its statistics alone match {colour:.1f}% of views, where chance is {chance:.2g}%.")
+    told.append(f"{verdict}: its statistics alone match {colour:.1f}% of views, where chance is {chance:.3g}%.")
     if first.all("min_coverage_mean"):
         least, whole = first.one("min_coverage_mean"), first.one("object_share")
         low, none = (100 * first.one(name).value for name in ("low_coverage_share", "no_coverage_share"))
         told.append(
-            f"The object covers {whole.value:.2f} of {counted(least.images, 'image')}, and {least.value:.2f} of a "
-            f"pair's poorer view. That is below 0.2 in {low:.1f}% of pairs, and zero in {none:.1f}%."
+            f"In {counted(least.images, 'image')}, the object has on average {whole.value:.2f} of the patches, and "
+            f"{least.value:.2f} of a pair's poorer view. That is below 0.2 in {low:.1f}% of pairs, and zero in "
+            f"{none:.1f}%."
         )
-    if len(cosines := first.all("two_objects_cosine")) == len(_PAIRS):
-        random, apart, unrelated = (each.value for each in cosines)
+    if cosines := [each.value for each in first.all("two_objects_cosine")]:
         told.append(
-            f"In pictures of two objects, {first.label}'s views have a cosine of {random:.2f} when split at random, "
-            f"and {apart:z.2f} with one on each object. Unrelated views have {unrelated:z.2f}."
+            f"In pictures of two objects, {first.label}'s views have a cosine of {cosines[0]:z.2f} when split at "
+            f"random, and {cosines[1]:z.2f} with one on each object."
+            + "".join(f" Unrelated views have {unrelated:z.2f}." for unrelated in cosines[2:])
         )
     return told
 
