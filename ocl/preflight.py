@@ -41,13 +41,14 @@ class Inputs:
     def start(cls, settings: Settings, fork: str | None = None) -> "Inputs":
         """The inputs of a new run, with every automatic choice made that needs no device."""
         locate(settings.data.source)
-        if fork is not None:
-            find_checkpoint(fork)
+        forked = None if fork is None else find_checkpoint(fork)
         name = settings.init if fork is None else fork
         origin = None if name is None else find_model(name, settings.model.heads)
         dataset = Dataset.open(_following(settings, origin, name))
         check_fit(PixelFormat.of(dataset.settings.data), dataset.train)
-        wanted = dataset.settings if fork is None else _as_its_parent(dataset, settings, fork)
+        fingerprint, wanted = dataset.fingerprint(), dataset.settings
+        if forked:
+            wanted = _as_its_parent(wanted, settings, forked[1], same_data=fingerprint == forked[1].data)
         settings = with_fitting_batch(wanted, len(dataset.train))
         if settings != wanted:
             log.info("With %d images to train on, the batch is %d.", len(dataset.train), settings.train.batch_size)
@@ -55,9 +56,9 @@ class Inputs:
         parent = None
         if origin:
             parent = Parent("init" if fork is None else "fork", origin.name, origin.step, origin.cost)
-            if fork is not None:
-                _check_fork(fork, settings, schedule, dataset)
-        return cls(Dataset(settings, dataset.source), dataset.fingerprint(), schedule, parent)._with_probe(None)
+            if forked:
+                _check_fork(*forked, settings, schedule, dataset)
+        return cls(Dataset(settings, dataset.source), fingerprint, schedule, parent)._with_probe(None)
 
     @classmethod
     def resume(cls, settings: Settings, run: RunFolder, record: Record, eval_index: Index | None = None) -> "Inputs":
@@ -105,12 +106,11 @@ def idle_options(settings: Settings) -> list[str]:
     return said
 
 
-def _as_its_parent(dataset: Dataset, given: Settings, fork: str) -> Settings:
+def _as_its_parent(chosen: Settings, given: Settings, record: Record, same_data: bool) -> Settings:
     """A fork keeps the automatic choices that change the numbers, unless it is given others or has other data."""
-    record = find_checkpoint(fork)[1]
     ours, theirs = given.flat(), record.settings.flat()
-    keys = ["model.dtype", *["data.decode", "data.on_device"] * (dataset.fingerprint() == record.data)]
-    return dataset.settings.replace({key: theirs[key] for key in keys if ours[key] is None})
+    keys = ["model.dtype", *["data.decode", "data.on_device"] * same_data]
+    return chosen.replace({key: theirs[key] for key in keys if ours[key] is None})
 
 
 def _following(settings: Settings, origin: Model | None, name: str | None) -> Settings:
@@ -134,9 +134,10 @@ def _following(settings: Settings, origin: Model | None, name: str | None) -> Se
     return settings.replace(chosen)
 
 
-def _check_fork(name: str, settings: Settings, schedule: Schedule, dataset: Dataset) -> None:
+def _check_fork(
+    run: RunFolder, record: Record, step: int, settings: Settings, schedule: Schedule, dataset: Dataset
+) -> None:
     """A fork takes the whole state, so all of it must keep its shape."""
-    run, record, step = find_checkpoint(name)
     theirs, ours = record.settings.flat(), settings.flat()
     keys = ["objective.name", "model.positions", *["data.image_size"] * (settings.model.positions == "learned")]
     changed = [key for key in keys if theirs[key] != ours[key]]

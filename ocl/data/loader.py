@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from typing import NamedTuple
@@ -18,11 +18,11 @@ from ocl.config.settings import FINETUNE, Settings
 from ocl.data import augment
 from ocl.data.decode import decode
 from ocl.data.examples import Examples
-from ocl.data.order import AUGMENT, batch_positions, stand_ins, uniforms
-from ocl.data.reading import Damage, Reader
+from ocl.data.order import AUGMENT, batch_positions, candidates, uniforms
+from ocl.data.reading import Damage, Reader, first_usable
 from ocl.data.reduced import is_reduced, reduced_crop
 from ocl.data.transforms import DRAWS, Pixels, training_crop
-from ocl.errors import InputError, OclError
+from ocl.errors import OclError
 from ocl.runs.stopping import SIGNALS
 
 # Workers share out pieces of one batch. With whole batches, memory would grow as workers x batch.
@@ -39,12 +39,9 @@ def load_rows(examples: Examples, settings: Settings, step: int, rows: range) ->
     """Some rows of the global batch that follows `step` finished steps."""
     seed, reader = settings.seed, Reader.of(settings.data)
     positions = batch_positions(seed, step, settings.train.batch_size, len(examples))
-    size, format, damaged = settings.input_size, reader.pixels, []
+    size, format = settings.input_size, reader.pixels
+    damaged: list[Damage] = []
     images, labels = np.empty((len(rows), size, size, format.channels), format.dtype), np.empty(len(rows), np.int32)
-
-    def candidates(row: int) -> Iterator[int]:
-        yield int(positions[row])
-        yield from stand_ins(seed, step, row, positions, len(examples))
 
     def crop(draws: Float[np.ndarray, " draws"], image: bytes | np.ndarray) -> Pixels:
         if is_reduced(settings):
@@ -52,14 +49,10 @@ def load_rows(examples: Examples, settings: Settings, step: int, rows: range) ->
         return training_crop(format.conform(decode(image)), draws, settings)
 
     for at, (row, draws) in enumerate(zip(rows, uniforms(seed, step, rows, DRAWS), strict=True)):
-        for position in candidates(row):
-            found = reader.read_with(functools.partial(crop, draws), examples, position)
-            if not isinstance(found, Damage):
-                break
-            damaged.append(found)
-        else:
-            raise InputError(f"Hardly any image of {settings.data.source} can be used. {': '.join(damaged[-1])}.")
-        images[at], labels[at] = found
+        read = functools.partial(reader.read_with, functools.partial(crop, draws), examples)
+        images[at], labels[at] = first_usable(
+            read, candidates(seed, step, row, positions, len(examples)), damaged, settings.data
+        )
     if settings.objective.name == FINETUNE and (magnitude := settings.finetune.rand_augment):
         for at, draws in enumerate(uniforms(seed, step, rows, augment.DRAWS, AUGMENT)):
             images[at] = augment.rand_augment(images[at], draws, magnitude, format)

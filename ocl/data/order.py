@@ -5,6 +5,7 @@ not promise for `Generator.permutation` and its like.
 """
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -33,6 +34,12 @@ def uniforms(seed: int, step: int, rows: range, per_row: int, purpose: int = CRO
     """Numbers in [0, 1) for some rows of a step's global batch, whoever asks for them."""
     bits = _bits(seed, purpose, step).advance(rows.start * per_row)
     return (bits.random_raw((len(rows), per_row)) >> 11) / 2**53
+
+
+def candidates(seed: int, step: int, row: int, batch: Int[np.ndarray, " batch"], examples: int) -> Iterator[int]:
+    """A row's own example, then its stand-ins, which are drawn only if they are needed."""
+    yield int(batch[row])
+    yield from stand_ins(seed, step, row, batch, examples)
 
 
 def stand_ins(seed: int, step: int, row: int, batch: Int[np.ndarray, " batch"], examples: int) -> list[int]:

@@ -13,7 +13,7 @@ from ocl.config.settings import RETRY_SECONDS, DataSettings
 from ocl.data.decode import decode
 from ocl.data.examples import Example, Examples
 from ocl.data.pixels import Picture, PixelFormat
-from ocl.errors import DamagedError, MissingError, OclError
+from ocl.errors import DamagedError, InputError, MissingError, OclError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -73,6 +73,17 @@ class Reader:
             return decoder(example.image), example.label
         except DamagedError as error:
             return Damage(examples.path(position), str(error))
+
+
+def first_usable(
+    read: Callable[[int], Result | Damage], positions: Iterable[int], met: list[Damage], data: DataSettings
+) -> Result:
+    """The damaged files on the way are added to `met`."""
+    for found in map(read, positions):
+        if not isinstance(found, Damage):
+            return found
+        met.append(found)
+    raise InputError(f"Hardly any image of {data.source} can be used. {': '.join(met[-1])}.")
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], ahead: int = 64) -> Iterator[Result]:

@@ -1,6 +1,5 @@
 """A set that is small enough to be decoded once and kept on the devices, and each step's rows of it."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,9 +9,9 @@ from jaxtyping import Float, Int, Shaped
 
 from ocl.config.settings import FINETUNE, Settings
 from ocl.data.examples import Examples, spread
-from ocl.data.order import batch_positions, stand_ins, uniforms
+from ocl.data.order import batch_positions, candidates, uniforms
 from ocl.data.pixels import as_raster, size_of
-from ocl.data.reading import Damage, Reader, in_threads
+from ocl.data.reading import Damage, Reader, first_usable, in_threads
 from ocl.data.survey import SAMPLE
 from ocl.data.transforms import DRAWS, resize
 from ocl.errors import InputError
@@ -64,14 +63,11 @@ class ResidentSet:
         """The examples and crops that the loader gives these rows, with the same stand-ins for damaged files."""
         seed, count = self.settings.seed, len(self.decoded.labels)
         batch = batch_positions(seed, step, self.settings.train.batch_size, count)
-        positions, met = batch[rows.start : rows.stop].astype(np.int32), []
+        positions = batch[rows.start : rows.stop].astype(np.int32)
+        met: list[Damage] = []
         for index in np.flatnonzero(np.isin(positions, list(self.damaged))):
-            candidates = [positions[index], *stand_ins(seed, step, rows[index], batch, count)]
-            unusable = list(itertools.takewhile(self.damaged.__contains__, candidates))
-            met += [self.damaged[position] for position in unusable]
-            if len(unusable) == len(candidates):
-                raise InputError(f"Hardly any image of {self.settings.data.source} can be used. {': '.join(met[-1])}.")
-            positions[index] = candidates[len(unusable)]
+            tried = candidates(seed, step, rows[index], batch, count)
+            positions[index] = first_usable(lambda at: self.damaged.get(at, at), tried, met, self.settings.data)
         return Picks(positions, uniforms(seed, step, rows, DRAWS).astype(np.float32)), met
 
 

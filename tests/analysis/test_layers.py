@@ -72,7 +72,7 @@ def test_attention_distances_are_timms_and_those_of_planted_heads(world, tmp_pat
     np.testing.assert_allclose(rollout(list(attention)), product_rollout(attention), rtol=1e-4)
     assert [each["label"] for each in found["results"]] == ["encoder", "planted", "untrained"]
     assert values(found["results"][1]["distance"]) == pytest.approx([APART.mean(), 0], abs=1e-4)
-    assert "planted: 1 of its 2 heads is local" in open_offline(tmp_path / "attention.html")[0]
+    assert "at under half of that: 1 of 2." in open_offline(tmp_path / "attention.html")[0]
 
 
 def test_angles_are_those_of_timms_tokens_and_knn_is_that_of_ocl_eval(world, tmp_path):

@@ -44,12 +44,9 @@ def _heads(result: Result) -> list[Measure]:
 def _finding(result: Result) -> str:
     heads, uniform = _heads(result), result.facts["uniform_distance"]
     local = sum(head.value < _LOCAL * uniform for head in heads)
-    verdict = (
-        f"{local} of its {len(heads)} heads {'is' if local == 1 else 'are'} local" if local else "no head is local"
-    )
     return (
-        f"{result.label}: {verdict}, that is, within half of uniform attention's {uniform:.1f} px. Its heads reach "
-        f"from {heads[0].value:.1f} to {heads[-1].value:.1f} px."
+        f"{result.label}: its heads reach from {heads[0].value:.1f} to {heads[-1].value:.1f} px, and uniform attention "
+        f"{uniform:.1f}. Local heads, at under half of that: {local} of {len(heads)}."
     )
 
 

@@ -30,17 +30,14 @@ class Story:
     sections: list[Section]
     cautions: list[str] = field(default_factory=list)
 
-    def table(self, results: Sequence[Result]) -> list[list[str]]:
-        """With its header, and without the columns that no result has."""
+    def table(self, results: Sequence[Result]) -> tuple[list[str], list[tuple[str, list[tuple[str, ...]]]]]:
+        """The header, and each result's title with its figures parted from their intervals. No column is empty."""
         used = {name: column for name, column in self.columns.items() if any(map(column.find, results))}
-        rows = [
-            [
-                title_of(result, results),
-                *("".join(each.told(form) for each in find(result)) for find, form in used.values()),
-            ]
-            for result in results
-        ]
-        return [["encoder", *used], *rows]
+
+        def cells(result: Result) -> list[tuple[str, ...]]:
+            return ["".join(each.told(form) for each in find(result)).partition(" ") for find, form in used.values()]
+
+        return ["encoder", *used], [(title_of(result, results), cells(result)) for result in results]
 
 
 def column(name: str, form: str = ".1f", **at: object) -> Column:
