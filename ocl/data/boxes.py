@@ -27,7 +27,7 @@ class Box(NamedTuple):
 
 
 def read_boxes(file: Path, wanted: str | None) -> dict[str, list[tuple[float, ...]]]:
-    """By the image's name as the file has it. With a `wanted` class, an image that has only others has no box."""
+    """By the image's name as the file has it. With a `wanted` class, in any case, others' boxes are left out."""
     if not file.is_file():
         raise InputError(f"--boxes must name a .csv or a COCO .json file, but {file} is no file.")
     boxes = list(_from_coco(file) if file.suffix.lower() == ".json" else _from_csv(file))
@@ -36,11 +36,13 @@ def read_boxes(file: Path, wanted: str | None) -> dict[str, list[tuple[float, ..
     if max(max(box.edges) for box in boxes) <= 1:
         raise InputError(f"The boxes in {file} must be in pixels, but none reaches past 1.")
     kinds = sorted({box.kind for box in boxes if box.kind is not None})
-    if wanted is not None and wanted not in kinds:
-        raise InputError(f"No box in {file} has the class {wanted!r}.{suggestion(wanted, kinds)}")
+    chosen = {kind for kind in kinds if kind.casefold() == (wanted or "").casefold()}
+    if wanted is not None and not chosen:
+        why = suggestion(wanted, kinds) if kinds else " It gives no classes: a CSV file needs a column named class."
+        raise InputError(f"No box in {file} has the class {wanted!r}.{why}")
     found: dict[str, list[tuple[float, ...]]] = collections.defaultdict(list)
     for box in boxes:
-        found[box.image] += [box.edges] * (wanted in (None, box.kind))
+        found[box.image] += [box.edges] * (wanted is None or box.kind in chosen)
     return dict(found)
 
 
@@ -48,7 +50,7 @@ def _from_coco(file: Path) -> Iterator[Box]:
     coco = read_json(file)
     try:
         images = {image["id"]: image["file_name"] for image in coco["images"]}
-        kinds = {kind["id"]: kind["name"] for kind in coco.get("categories", ())}
+        kinds = {kind["id"]: str(kind["name"]) for kind in coco.get("categories", ())}
         for each in coco["annotations"]:
             left, top, width, height = map(float, each["bbox"])
             edges = _checked((left, top, left + width, top + height), f"A box in {file}")
@@ -64,16 +66,16 @@ def _from_coco(file: Path) -> Iterator[Box]:
 def _from_csv(file: Path) -> Iterator[Box]:
     try:
         with file.open(encoding="utf-8-sig", newline="") as text:
-            lines = enumerate(csv.reader(text, skipinitialspace=True), 1)
+            delimiter = max(",;\t", key=next(filter(str.strip, text), "").count)
+            text.seek(0)
+            lines = enumerate(csv.reader(text, delimiter=delimiter, skipinitialspace=True), 1)
             rows = [(number, [cell.strip() for cell in row]) for number, row in lines if "".join(row).strip()]
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{file} is not CSV in UTF-8 ({error}). Save it as that.") from None
     header = [name.lower() for name in rows[0][1]] if rows else []
     places = {key: header.index(name) for key, names in _COLUMNS.items() for name in names[::-1] if name in header}
     if not set(_COLUMNS) - {"class"} <= set(places):
-        raise InputError(
-            f"{file} must begin with the columns image,left,top,right,bottom, with commas between, but has {header}."
-        )
+        raise InputError(f"{file} must begin with the columns image,left,top,right,bottom, but has {header}.")
     for number, row in rows[1:]:
         try:
             if any(row[len(header) :]):
