@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from PIL import Image
 
 from ocl.report.analyses.plots import sheet
-from ocl.report.page import colour_of, grid_of_panels
+from ocl.report.page import colour_of, grid_of_panels, legend_above
 from ocl.report.tables import mean_and_deviation
 from ocl.runs.files import read_rows
 from ocl.study.findings import Analysis
@@ -87,7 +86,7 @@ def loss_against_transfer(rows: Sequence[Row]) -> Figure:
     looks: dict[str, dict[str, Any]] = {"mask block": {"fillstyle": "none"}} if "block" in _by(rows, "mask") else {}
     looks |= {f"texture {level}": {"color": colour_of(at, len(textures))} for at, level in enumerate(textures)}
     looks |= {f"redundancy {level}": {"marker": marker} for level, marker in zip(copies, itertools.cycle(_MARKERS))}
-    figure, axes = grid_of_panels(len(objectives), height=2.8)
+    figure, axes = grid_of_panels(len(objectives), height=2.6)
     for axis, (objective, cells) in zip(axes, objectives.items(), strict=True):
         for cell in (cell for cell in cells if cell["loss"]["seeds"]):
             style = {
@@ -98,10 +97,7 @@ def loss_against_transfer(rows: Sequence[Row]) -> Figure:
         axis.axhline(50, color="black", linestyle=":", linewidth=1)
         axis.set(title=objective, xlabel="pretext loss", ylabel="linear probe, top-1 (%)", ylim=(44, 103))
     plain: dict[str, Any] = {"color": "grey", "marker": "o", "linestyle": "none"}
-    figure.legend(
-        [Line2D([], [], **plain | look) for look in looks.values()], list(looks), loc="outside upper center", ncols=5
-    )
-    return figure
+    return legend_above(figure, [(name, plain | look) for name, look in looks.items()])
 
 
 def examples(folder: StudyFolder, rows: Sequence[Row]) -> Figure | None:

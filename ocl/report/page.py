@@ -4,13 +4,14 @@ import base64
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from ocl import __version__
 from ocl.errors import InputError
@@ -19,6 +20,7 @@ from ocl.runs.files import write_atomically
 
 _DISTINCT_COLOURS = 7
 _COLUMNS = 3
+_LEGEND_COLUMNS = 5
 _STYLE: Any = {
     "text.parse_math": False,  # a level may have dollar signs in it
     "font.size": 9,
@@ -56,6 +58,19 @@ def grid_of_panels(count: int, height: float = 3.1) -> tuple[Figure, Any]:
     for axis in axes.flat[count:]:
         axis.set_visible(False)
     return figure, axes.flat[:count]
+
+
+def legend_above(figure: Figure, looks: Sequence[tuple[str, dict[str, Any]]]) -> Figure:
+    """In as many columns as fit. The figure grows by its height."""
+    lines, names = [Line2D([], [], **style) for _, style in looks], [name for name, _ in looks]
+    for columns in range(_LEGEND_COLUMNS, 0, -1):
+        legend = figure.legend(lines, names, loc="outside upper center", ncols=columns)
+        width, height = (dots / figure.dpi for dots in legend.get_window_extent().size)
+        if width < 0.97 * figure.get_figwidth() or columns == 1:
+            break
+        legend.remove()
+    figure.set_figheight(figure.get_figheight() + height)
+    return figure
 
 
 def colour_of(level: int, levels: int) -> Any:

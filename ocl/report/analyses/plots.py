@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from ocl.report.analyses.story import title_of, trained
 from ocl.report.measures import Measure, Result
-from ocl.report.page import brief, colour_of
+from ocl.report.page import brief, colour_of, legend_above
 
 _TILE = 1.25  # inches
 
@@ -26,15 +25,7 @@ def look(result: Result, results: Sequence[Result]) -> dict[str, Any]:
 def legend(figure: Figure, results: Sequence[Result], more: Mapping[str, Mapping[str, Any]] | None = None) -> Figure:
     looks = [(brief(title_of(result, results), 40), look(result, results)) for result in results]
     looks += [(name, {"color": "black", **style}) for name, style in (more or {}).items()]
-    rows = -(-len(looks) // 4)
-    figure.set_figheight(figure.get_figheight() + 0.2 * rows + 0.1)
-    figure.legend(
-        [Line2D([], [], **style) for _, style in looks],
-        [name for name, _ in looks],
-        loc="outside upper center",
-        ncols=4,
-    )
-    return figure
+    return legend_above(figure, looks)
 
 
 def line(axis: Any, points: Sequence[Measure], x: Sequence[float], **style: Any) -> None:
