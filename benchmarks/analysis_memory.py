@@ -19,7 +19,20 @@ ANALYSES = ("views", "subspaces", "attention", "robustness", "soap")
 
 def measure(analysis: str, encoder: str, data: str, images: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
-        command = ["-m", "ocl", "analyze", analysis, encoder, "--data", data, "--images", str(images), "--out", out]
+        command = [
+            "-P",
+            "-m",
+            "ocl",
+            "analyze",
+            analysis,
+            encoder,
+            "--data",
+            data,
+            "--images",
+            str(images),
+            "--out",
+            out,
+        ]
         began, quiet = time.monotonic(), [(os.POSIX_SPAWN_DUP2, 2, 1)]
         _, status, usage = os.wait4(
             os.posix_spawn(sys.executable, [sys.executable, *command], os.environ, file_actions=quiet), 0

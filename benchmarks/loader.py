@@ -126,7 +126,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         packed = Path(scratch, "packed")
         pack = ["data", "pack", str(arguments.data), "--out", str(packed), "--short-side", str(SHORT_SIDE)]
-        if status := subprocess.run([sys.executable, "-m", "ocl", *pack], stdout=subprocess.DEVNULL).returncode:
+        if status := subprocess.run([sys.executable, "-P", "-m", "ocl", *pack], stdout=subprocess.DEVNULL).returncode:
             sys.exit(status)
         result = measure(arguments.data, packed, arguments.rounds)
     if arguments.json:

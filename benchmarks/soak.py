@@ -36,7 +36,7 @@ class Attempt:
         with socket.create_server(("127.0.0.1", 0)) as server:
             address = f"127.0.0.1:{server.getsockname()[1]}"
         job = os.environ | {"OCL_COORDINATOR": address, "OCL_NUM_PROCESSES": "2", "JAX_PLATFORMS": "cpu"}
-        command = [sys.executable, "-m", "ocl", "pretrain", "digits", "--workdir", str(run), *SETTINGS]
+        command = [sys.executable, "-P", "-m", "ocl", "pretrain", "digits", "--workdir", str(run), *SETTINGS]
         # A rank that is killed before it joins is only missed after this long.
         command += [f"train.steps={steps}", "watchdog.join_seconds=15"]
         self.began = time.monotonic()
