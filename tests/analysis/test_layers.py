@@ -87,6 +87,7 @@ def test_angles_are_those_of_timms_tokens_and_knn_is_that_of_ocl_eval(world, tmp
     np.testing.assert_allclose(values(found["angle_growth"]), angles[1] - angles[0], atol=0.04)
     assert found["knn_top1"] == pytest.approx(here("eval", encoder, "--data", data, "--pool", "mean")["top1"])
     assert open_offline(tmp_path / "subspaces.html")[1] == 5
+    assert f"At k = 3, it is widest in layer {angles[:, 1].argmax() + 1}," in (tmp_path / "subspaces.html").read_text()
 
 
 def test_robustness_is_what_timm_and_torchvision_give(world, tmp_path):

@@ -64,7 +64,11 @@ def _finding(result: Result, k: int) -> str:
     told = ", and ".join(f"{verdict} for k = {', '.join(ks)}" for verdict, ks in verdicts.items())
     knn = result.all("layer_knn_top1")
     best = max(reversed(knn), key=lambda layer: layer.value)
-    angles = f"from the first layer to the last, the angle between classes {told}. " * (len(knn) > 1)
+    widest = max(result.all("angle", k=k), key=lambda layer: layer.value)
+    angles = (
+        f"from the first layer to the last, the angle between classes {told}. "
+        f"At k = {k}, it is widest in layer {widest.at['layer']}, at {widest.value:.1f}°. "
+    ) * (len(knn) > 1)
     return f"{result.label}: {angles}kNN is best in layer {best.at['layer']}, at {best.value:.1f}%."
 
 
