@@ -1,0 +1,71 @@
+"""The names that users have put in their scripts, read from the ocl that is installed."""
+
+import importlib
+import inspect
+import typing
+
+import typer
+
+import ocl
+from tests.release.uses import leaves
+
+EMPTY_RECIPE = "def get_config():\n    return {}\n"
+
+
+def commands():
+    """Each command's flags by name, and its positional arguments by place."""
+    from ocl.cli import app
+
+    return dict(_commands(typer.main.get_command(app), "ocl"))
+
+
+def _commands(command, name):
+    arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+    flags = [parameter for parameter in command.params if parameter not in arguments]
+    parameters = {f"argument {place}": _parameter(argument) for place, argument in enumerate(arguments, 1)}
+    yield name, parameters | {word: _parameter(flag) for flag in flags for word in flag.opts + flag.secondary_opts}
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from _commands(inner, f"{name} {word}")
+
+
+def _parameter(parameter):
+    default = parameter.default
+    return {
+        "required": parameter.required,
+        "takes_value": not getattr(parameter, "is_flag", False),
+        "repeats": parameter.multiple or parameter.nargs == -1,
+        "choices": _choices(parameter),
+        "default": default if isinstance(default, bool | int | float | None) else str(default),
+    }
+
+
+def _choices(parameter):
+    """Older versions of Typer keep them in Click's type, and newer ones in the annotation."""
+    if hasattr(parameter, "type"):
+        return list(getattr(parameter.type, "choices", ()))
+    annotation = parameter.type_descriptor.annotation
+    return list(typing.get_args(annotation)) if typing.get_origin(annotation) is typing.Literal else []
+
+
+def defaults(folder, objective):
+    """What a recipe that sets nothing comes to, by dotted key."""
+    (folder / "empty.py").write_text(EMPTY_RECIPE)
+    config = ocl.load_recipe(folder / "empty.py", [f"objective.name={objective}"])
+    return {".".join(path): value for path, value in leaves(config.to_dict())}
+
+
+def find(name):
+    module, _, attribute = name.rpartition(".")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def describe(thing):
+    """An error's bases and exit status, or a function's parameters."""
+    if isinstance(thing, type):
+        return {"bases": [base.__name__ for base in thing.__mro__], "status": thing.status}
+    return {
+        "parameters": {
+            name: {"kind": each.kind.name, "default": None if each.default is each.empty else repr(each.default)}
+            for name, each in inspect.signature(thing).parameters.items()
+        }
+    }
