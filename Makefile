@@ -4,31 +4,46 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# With `cuda` among these, `make test` also compiles the step for GPUs. It needs none.
+TEST_EXTRAS ?= dev,torch
+PIP_FLAGS ?= --quiet
+GPU_EXTRAS ?= cuda,torch
 
-.PHONY: demo test quick lint
+.PHONY: demo test-env test quick smoke lint gpu-check gpu-check-full
 
 demo: $(VENV)/.ocl
 	$(BIN)/ocl pretrain digits --workdir runs/demo
 
-test: lint $(VENV)/.torch
-	$(BIN)/pytest -n 2 --dist loadfile
+test-env: $(VENV)/.with-$(TEST_EXTRAS)
+
+test: test-env lint
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 quick: lint
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
-lint: $(VENV)/.dev
+smoke: $(VENV)/.with-dev
+	$(BIN)/pytest -n 2 --dist loadfile -m smoke
+
+lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+gpu-check: $(VENV)/.with-$(GPU_EXTRAS)
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+
+gpu-check-full: $(VENV)/.with-$(GPU_EXTRAS)
+	$(BIN)/python benchmarks/gpu_check.py --full $(ARGS)
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.ocl: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install $(PIP_FLAGS) --editable .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.torch: $(VENV)/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$*]'
+$(VENV)/.with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install $(PIP_FLAGS) --editable '.[$*]'
 	@touch $@ $(VENV)/.ocl

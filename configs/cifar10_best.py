@@ -1,8 +1,8 @@
 """ocl_plus on CIFAR-10 for 500 epochs: the best encoder that about five minutes of one GPU should buy.
 
-Expect: not run. The aim is 80% with a linear probe. The length is an estimate, from a separate prototype that
-trained 40 epochs of `cifar10` in 15 s on one H200 and reached 68% with these options; `ocl bench cifar10_best` gives
-the time on your GPU. It scores its last step, and has no monitor on the way.
+Expect: this recipe has not been run. Its length is an estimate from a separate prototype, which trained 40 epochs of
+`cifar10` in 15 s on one H200 and reached 68% with a linear probe and these options. `ocl bench cifar10_best` gives
+the time on your GPU. The run scores its last step, and has no monitor on the way.
 
 Departures from the paper: those of `cifar10`, and all of ocl_plus's options.
 """

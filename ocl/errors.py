@@ -3,13 +3,21 @@
 import difflib
 import errno
 from collections.abc import Iterable
+from typing import Any
 
 
 class OclError(Exception):
-    """A failure whose message says all that the user needs: it is shown without a traceback."""
+    """A failure whose message says all that the user needs: it is shown without a traceback.
+
+    Attributes:
+        status: The command's exit status.
+        outcome: What the ledger records for an attempt that this error ends.
+        result: The result so far, if the error left a study unfinished.
+    """
 
     status = 1
     outcome = "failed"
+    result: dict[str, Any] | None = None
 
 
 class InputError(OclError, ValueError):
@@ -23,7 +31,7 @@ class DamagedError(InputError):
 
 
 class MissingError(DamagedError):
-    """Its file cannot be opened, though the rest of the source is in place."""
+    """An example's file cannot be opened, though the rest of the source is in place."""
 
 
 class DivergedError(OclError):
@@ -41,7 +49,7 @@ class StoppedError(OclError):
 
 
 class UnexpectedError(OclError):
-    """Stands for an exception that ocl has no explanation of, and whose traceback is therefore worth showing."""
+    """An exception that ocl cannot explain, and whose traceback is therefore worth showing."""
 
 
 def from_status(status: int, message: str) -> OclError:
@@ -65,7 +73,7 @@ def explain(error: BaseException) -> OclError:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """XLA files it under RESOURCE_EXHAUSTED or, when a CPU finds out late, under INTERNAL."""
+    """Whether XLA ran out of memory. It reports that as RESOURCE_EXHAUSTED, or on a CPU sometimes as INTERNAL."""
     text = str(error)
     return ("RESOURCE_EXHAUSTED" in text and "memory" in text) or "Out of memory allocating" in text
 

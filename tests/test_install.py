@@ -20,8 +20,11 @@ def test_the_wheel_has_everything_and_runs_outside_the_checkout(tmp_path):
     )
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
     (wheel,) = source.glob("dist/*.whl")
-    subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "-t", site, wheel], check=True)
-    for folder, place in {"ocl": "ocl", "configs": "ocl/configs", "launch": "ocl/launch"}.items():
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-compile", "-t", site, wheel],
+        check=True,
+    )
+    for folder, place in {"ocl": "ocl", "configs": "ocl/configs"}.items():
         files = [
             path.relative_to(PROJECT / folder)
             for path in (PROJECT / folder).rglob("*")

@@ -1,1 +1,1 @@
-"""What an encoder has learned, and whether two views show the same thing."""
+"""Analyses of what an encoder has learned, and the audit of whether two views show the same thing."""

@@ -1,6 +1,5 @@
 """The semantics audit: does a low pretext loss mean that the features hold the label? This file is also its recipe."""
 
-import functools
 import itertools
 import tempfile
 from collections.abc import Sequence
@@ -9,20 +8,22 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from ocl.analysis import evidence
 from ocl.analysis.marked import CLASSES, MEAN, SPLITS, STD, MarkedImages
 from ocl.config.recipes import configure, defaults
-from ocl.config.settings import MAE, OCL, SPECS, Settings
 from ocl.config.validate import resolve
-from ocl.config.values import parse_overrides
+from ocl.config.values import parse_overrides, specs_for
 from ocl.errors import InputError
+from ocl.objectives import Masked
+from ocl.objectives.registry import create_objective
 from ocl.study.cells import Planner, Task
 from ocl.study.design import Design, Levels, check_size
 from ocl.study.folder import Study, StudyFolder
 
 OBJECTIVES: dict[str, Levels] = {
-    OCL: {"objective.name": OCL},
-    "mae-small": {"objective.name": MAE, "objective.decoder_width": 16, "objective.decoder_depth": 1},
-    "mae-large": {"objective.name": MAE, "objective.decoder_width": 64, "objective.decoder_depth": 2},
+    "ocl": {"objective.name": "ocl"},
+    "mae-small": {"objective.name": "mae", "objective.decoder_width": 16, "objective.decoder_depth": 1},
+    "mae-large": {"objective.name": "mae", "objective.decoder_width": 64, "objective.decoder_depth": 2},
 }
 FACTORS: dict[str, list[Any]] = {
     "texture": [0.0, 0.8],
@@ -33,12 +34,13 @@ FACTORS: dict[str, list[Any]] = {
 _MASK_RATIO = 0.5
 _MOST_PIXELS, _MOST_PATCHES = 256, 16  # along a side
 # With another value of any of these, the factors or the exact chances would not be what they claim to be.
-_OWN = {key for key in SPECS if key.startswith(("data.", "eval.", "objective.decoder_"))}
+_OWN = {key for key in specs_for() if key.startswith(("data.", "eval.", "objective.decoder_"))}
 _OWN -= {"data.image_size", "data.workers", "data.on_device"}
 _OWN |= {"init", *(f"objective.{key}" for key in ("name", "mask", "shared_centre", "separate_crops"))}
 
 
 def get_config() -> ConfigDict:
+    """The recipe of every run in an audit."""
     config = defaults()
     config.data.update(image_size=24, crop=False, flip=False, eval_crop_fraction=1.0, mean=(MEAN,), std=(STD,))
     config.data.on_device = True
@@ -49,6 +51,8 @@ def get_config() -> ConfigDict:
 
 
 class Audit:
+    """A study on generated images, whose texture and label are known exactly."""
+
     def __init__(
         self, folder: StudyFolder, factors: dict[str, list[Any]], seeds: int, overrides: Sequence[str]
     ) -> None:
@@ -79,6 +83,7 @@ class Audit:
             return self._planned()
 
     def plan(self) -> tuple[Study, list[Task]]:
+        """Writes the images into the audit's folder, and returns the study and its runs."""
         if self._folder.read_audit() is None:
             self._folder.path.mkdir(parents=True, exist_ok=True)
             self._folder.write_audit({})
@@ -91,22 +96,24 @@ class Audit:
         return Planner(Path(__file__), self._overrides, self._design, needs_data=True).plan(self._folder, None)
 
     def record(self, tasks: Sequence[Task]) -> None:
-        """Keeps each cell's limits for the report, which has no JAX to draw masks with."""
-        from ocl.analysis import evidence
-
-        sampled = functools.cache(lambda settings, images: evidence.lost_by_sampler(settings, images.placements()))
+        """Keeps each cell's limits for the report."""
+        sampled: dict[Any, tuple[float, float]] = {}  # Cells that share their masks share one simulation.
         of_cell, cells = {task.cell.name: task for task in tasks}, self._folder.read_audit() or {}
         for levels, task in zip(self._design.cells, of_cell.values(), strict=True):
             images, settings = self._images(levels), task.settings
-            lost, error = evidence.lost_exactly(settings.patches, images.copies, settings.view_patches), 0.0
-            if settings.objective.mask != "independent":
-                lost, error = sampled(_masking(settings), MarkedImages(0, images.copies, *self._sizes))
-            hidden = 1 - settings.view_patches / settings.patches
+            objective = create_objective(settings)
+            assert isinstance(objective, Masked)
+            lost, error = evidence.lost_exactly(settings.patches, images.copies, objective.view_patches), 0.0
+            if objective.mask != "independent":
+                if (key := (objective.num_views, images.copies)) not in sampled:
+                    sampled[key] = evidence.lost_by_sampler(objective, images.placements())
+                lost, error = sampled[key]
+            hidden = 1 - objective.view_patches / settings.patches
             cells[task.cell.name] = {
                 "images": str(Path(images.name, next(iter(SPLITS)))),
                 "classes": CLASSES,
                 "patches": settings.patches,
-                "view_patches": settings.view_patches,
+                "view_patches": objective.view_patches,
                 "evidence_lost": lost,
                 "evidence_lost_standard_error": error,
                 "view_error": lost / 2,
@@ -120,12 +127,5 @@ class Audit:
 
     def _settings_of(self, levels: Levels) -> Levels:
         source = str(self._images_in / self._images(levels).name)
-        return {"data.source": source, "eval.source": source, "objective.mask": levels["mask"]} | OBJECTIVES[
-            levels["objective"]
-        ]
-
-
-def _masking(settings: Settings) -> Settings:
-    """Only what decides the masks, so that cells which share them share one simulation."""
-    keys = "data.image_size", "model.patch_size", "objective.name", "objective.mask", "objective.mask_ratio"
-    return Settings().replace({key: settings.flat()[key] for key in keys})
+        objective = OBJECTIVES[levels["objective"]]
+        return {"data.source": source, "eval.source": source, "objective.mask": levels["mask"]} | objective

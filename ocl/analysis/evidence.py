@@ -6,8 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
-from ocl.config.settings import Settings
-from ocl.objectives.masks import shuffled_patches
+from ocl.objectives import Masked
 from ocl.objectives.views import example_keys
 
 _MASKS = 20_000
@@ -28,16 +27,10 @@ def lost_exactly(patches: int, copies: int, visible: int) -> float:
     return math.comb(patches - copies, visible) / math.comb(patches, visible)
 
 
-def lost_by_sampler(settings: Settings, placements: Bool[np.ndarray, "placements patches"]) -> tuple[float, float]:
+def lost_by_sampler(objective: Masked, placements: Bool[np.ndarray, "placements patches"]) -> tuple[float, float]:
     """The same chance for the masks that training draws, over every placement, and its standard error."""
-    patches, length = settings.patches, settings.view_patches
-
-    @jax.jit
-    def views() -> jax.Array:
-        keys, visible = example_keys(0, 0, np.arange(_MASKS)), settings.views * length
-        return jax.vmap(lambda key: shuffled_patches(key, patches, visible, settings.objective.mask))(keys)[:, :length]
-
-    seen = np.zeros((_MASKS, patches), np.float32)
-    np.put_along_axis(seen, np.asarray(views()), 1, axis=1)
+    order = jax.jit(lambda: objective.patch_order(example_keys(0, 0, np.arange(_MASKS))))()
+    seen = np.zeros(order.shape, np.float32)
+    np.put_along_axis(seen, np.asarray(order)[:, : objective.view_patches], 1, axis=1)
     lost = (seen @ placements.T == 0).mean(axis=1)
     return float(lost.mean()), float(lost.std(ddof=1) / _MASKS**0.5)

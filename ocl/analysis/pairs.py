@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
-from ocl.config.settings import OCL_PLUS, DataSettings, ObjectiveSettings
-from ocl.data.pixels import PixelFormat
+from ocl.config.settings import DataSettings
+from ocl.config.values import specs_for
+from ocl.data.decoding.pixels import PixelFormat
 from ocl.data.transforms import DRAWS
 from ocl.errors import InputError
 from ocl.model.backbone import Images
+from ocl.model.config import ViTConfig
 from ocl.model.patches import normalise, patchify, unit_scale
-from ocl.model.shape import ViTShape
 from ocl.objectives.colour import recolour
 from ocl.objectives.crops import random_box, resized_crop
 from ocl.objectives.masks import VIEW_STREAM
@@ -27,22 +28,29 @@ Views = Int[Array, "batch 2 length"]
 
 @dataclass(frozen=True)
 class Masking:
+    """How an image's patches are masked, and split into two views.
+
+    Attributes:
+        ratio: The share of the patches that neither view holds.
+        kind: The kind of mask, as in `objective.mask`.
+    """
+
     ratio: float
     kind: str = "independent"
 
-    def length(self, shape: ViTShape) -> int:
-        """The patches of one view."""
-        if not (length := int(shape.grid**2 * (1 - self.ratio)) // 2):
-            raise InputError(
-                f"--mask-ratio {self.ratio:g} leaves a view empty, as an image has {shape.grid**2} patches."
-            )
+    def length(self, shape: ViTConfig) -> int:
+        """Returns the number of patches in one view. Raises `InputError` if a view would be empty."""
+        patches = shape.grid**2
+        if not (length := int(patches * (1 - self.ratio)) // 2):
+            raise InputError(f"--mask-ratio {self.ratio:g} leaves a view empty, as an image has {patches} patches.")
         return length
 
-    def views(self, keys: PRNGKeyArray, shape: ViTShape) -> Views:
+    def views(self, keys: PRNGKeyArray, shape: ViTConfig) -> Views:
+        """Returns the patches of each image's two views. There is a key for each image."""
         return split_views(keys, shape.grid**2, self.length(shape), self.kind)
 
-    def of_two_objects(self, keys: PRNGKeyArray, shape: ViTShape) -> Int[Array, "batch 4 length"]:
-        """A random split, then a view of each half. All are cut to what a half holds."""
+    def of_two_objects(self, keys: PRNGKeyArray, shape: ViTConfig) -> Int[Array, "batch 4 length"]:
+        """Returns two random views, and then a view of each half of the image. No view is longer than a half."""
         grid, length = shape.grid, min(self.length(shape), shape.grid * (shape.grid // 2))
         places = np.arange(grid**2).reshape(grid, grid)
         halves = [
@@ -55,18 +63,16 @@ class Masking:
 
 def changed(images: Images, keys: PRNGKeyArray, pixels: PixelFormat) -> Float[Array, "batch 3 size size channels"]:
     """Each image as it is, with `ocl_plus`'s random colours (always jittered), and as a random resized crop."""
-    options, size = ObjectiveSettings.defaults(OCL_PLUS), images.shape[1]
+    specs, size = specs_for("ocl_plus"), images.shape[1]
+    jitter, greyscale = (specs[f"objective.{name}"].default for name in ("colour_jitter", "greyscale"))
 
     def three(image: Shaped[Array, "size size channels"], key: PRNGKeyArray) -> Array:
         colours, box = jax.random.split(jax.random.fold_in(key, VIEW_STREAM))
-        corner, sides = random_box(
-            jnp.float32([size, size]), DataSettings.crop_min_area, jax.random.uniform(box, (DRAWS - 1,))
-        )
+        draws = jax.random.uniform(box, (DRAWS - 1,))
+        corner, sides = random_box(jnp.float32([size, size]), DataSettings.crop_min_area, draws)
         cropped = resized_crop(image, corner, sides, size, False) / (255 if image.dtype == jnp.uint8 else 1)
         plain = unit_scale(image)
-        return jnp.stack(
-            [plain, recolour(plain, colours, options.colour_jitter, options.greyscale, pixels, 1.0), cropped]
-        )
+        return jnp.stack([plain, recolour(plain, colours, jitter, greyscale, pixels, 1.0), cropped])
 
     return jax.vmap(three)(images, keys)
 
@@ -82,9 +88,12 @@ def colour_statistics(
 
 
 def side_by_side(
-    images: Shaped[np.ndarray, "images size size channels"], kinds: Int[np.ndarray, " images"], shape: ViTShape
+    images: Shaped[np.ndarray, "images size size channels"], kinds: Int[np.ndarray, " images"], shape: ViTConfig
 ) -> tuple[Shaped[np.ndarray, "pairs size size channels"], Int[np.ndarray, "pairs 2"]]:
-    """The middles of two images in one, and which those are. Each joins the first of another kind that is waiting."""
+    """Returns pictures that each join the middles of two images, and the rows of those two images.
+
+    Each image is joined to the earliest unpaired image of another kind.
+    """
     waiting: list[int] = []
     pairs = []
     for row, kind in enumerate(kinds):
@@ -93,8 +102,6 @@ def side_by_side(
         else:
             waiting.append(row)
     rows, size, left = np.array(pairs, int).reshape(-1, 2), shape.image_size, shape.grid // 2 * shape.patch_size
-    strips = [
-        images[each, :, (size - width) // 2 :][:, :, :width]
-        for each, width in zip(rows.T, (left, size - left), strict=True)
-    ]
+    widths = left, size - left
+    strips = [images[each, :, (size - width) // 2 :][:, :, :width] for each, width in zip(rows.T, widths, strict=True)]
     return np.concatenate(strips, axis=2), rows

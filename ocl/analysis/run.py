@@ -1,6 +1,5 @@
-"""Running one analysis on each encoder in turn, and then on the untrained control."""
+"""Runs one analysis on each encoder in turn, and then on an untrained control."""
 
-import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -8,8 +7,8 @@ from typing import Any
 
 import jax
 
-from ocl.analysis.sample import Needs, Sample, Wanted, choose
-from ocl.analysis.subject import Subject, untrained
+from ocl.analysis.encoder import AnalyzedEncoder
+from ocl.analysis.sample import Needs, Sample, SampleConfig, choose
 from ocl.data.reading import Damage
 from ocl.data.sources import locate
 from ocl.data.survey import check_fit
@@ -17,19 +16,30 @@ from ocl.encoders.find import find_model
 from ocl.encoders.load import load_model
 from ocl.encoders.model import Model
 from ocl.errors import InputError
-from ocl.evaluate.protocols import cost_of
+from ocl.evaluation.config import data_name
+from ocl.evaluation.protocols import cost_of
+from ocl.model.backbone import Backbone
 from ocl.report.measures import Result
 from ocl.runs.clock import Clock
 
 MAX_ENCODERS = 12
 _CONTROL = "untrained"
 
+MeasureFunction = Callable[[AnalyzedEncoder, Sample], list[Result]]
+
 
 class Analysis:
+    """The encoders and images of one `ocl analyze` command.
+
+    Attributes:
+        models: The encoders, without their weights.
+        sample: The images that every encoder is measured on.
+    """
+
     def __init__(
-        self, names: Sequence[str], wanted: Wanted, needs: Needs, prepare: Callable[[Model], Model], dtype: str
+        self, names: Sequence[str], wanted: SampleConfig, needs: Needs, prepare: Callable[[Model], Model], dtype: str
     ) -> None:
-        """Refuses any bad encoder or source before work is spent. `models` are without their weights."""
+        """Checks the encoders and the source before any slow work. `prepare` is applied to each model."""
         self._names, self._prepare, self._dtype = list(dict.fromkeys(names)), prepare, dtype
         if len(self._names) > MAX_ENCODERS:
             raise InputError(f"An analysis takes at most {MAX_ENCODERS} encoders, but {len(self._names)} were given.")
@@ -39,39 +49,33 @@ class Analysis:
         for model in self.models:
             check_fit(model.pixels, self.sample.examples)
 
-    def run(
-        self, measure: Callable[[Subject, Sample], list[Result]], clock: Clock
-    ) -> tuple[list[Result], dict[str, Any]]:
-        """The results, and what they have in common. Only one encoder's weights are held at a time."""
+    def run(self, measure: MeasureFunction, clock: Clock) -> tuple[list[Result], dict[str, Any]]:
+        """Returns the results, and the facts that they share. Only one encoder's weights are in memory at a time."""
         results, sample = [], self.sample
         skipped: dict[str, Damage] = {}
-        for subject in self._subjects():
-            results += measure(subject, sample)
-            skipped |= subject.skipped
-            cost = cost_of(subject.encoder, clock)
-            del subject
+        for encoder in self._encoders():
+            results += measure(encoder, sample)
+            skipped |= encoder.skipped
+            cost = cost_of(encoder, clock)
+            del encoder
             jax.clear_caches()
-        data = sample.wanted.data
-        return results, {
-            "data": data if data.startswith("tfds:") else str(locate(data) or data),
-            "split": sample.split,
-            "classes": list(sample.classes.values()),
-            "seed": sample.wanted.seed,
-            "dtype": self._dtype,
-            "cost": cost,
-            "skipped": [damage._asdict() for damage in skipped.values()],
-        }
+        data = {"data": data_name(sample.wanted.data), "split": sample.split, "classes": list(sample.classes.values())}
+        method = {"seed": sample.wanted.seed, "dtype": self._dtype, "cost": cost}
+        return results, {**data, **method, "skipped": [damage._asdict() for damage in skipped.values()]}
 
-    def _subjects(self) -> Iterator[Subject]:
-        most = max(len(self.sample.examples), len(self.sample.train))
+    def _encoders(self) -> Iterator[AnalyzedEncoder]:
+        images, first = max(len(self.sample.examples), len(self.sample.train)), self.models[0]
         for name, label in zip(self._names, _labels(self._names), strict=True):
-            yield Subject(self._prepare(load_model(name)), label, most, self._dtype)
-        yield Subject(untrained(self.models[0], self.sample.wanted.seed), _CONTROL, most, self._dtype, is_control=True)
+            yield AnalyzedEncoder(self._prepare(load_model(name)), label, images, self._dtype)
+        # The control has the first encoder's sizes and preprocessing, and the weights that pretraining starts from.
+        config = dataclasses.replace(first.shape, positions="sincos")
+        weights = Backbone(config, first.pixels.mean, first.pixels.std).initial_weights(self.sample.wanted.seed)
+        control = Model(config, first.pixels, first.crop, weights=weights, name=_CONTROL)
+        yield AnalyzedEncoder(control, _CONTROL, images, self._dtype, is_control=True)
 
 
 def _labels(names: Sequence[str]) -> list[str]:
-    """The last part of each name, or all of it where that would not tell them apart."""
+    """Returns the last part of each name, or the whole name where the last parts are not distinct."""
     short = [Path(name).name or name for name in names]
-    uses = collections.Counter([*short, _CONTROL])
     whole = [name if name != _CONTROL else f"./{name}" for name in names]
-    return [brief if uses[brief] == 1 else name for brief, name in zip(short, whole, strict=True)]
+    return [last if [*short, _CONTROL].count(last) == 1 else name for last, name in zip(short, whole, strict=True)]

@@ -1,33 +1,29 @@
 """`ocl analyze`."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ocl.cli.arguments import (
-    Data,
-    Dtype,
-    IgnoreLabel,
-    ImageSize,
-    Json,
-    Pool,
-    WhiteLevel,
-    ignored_labels,
-    listed,
-    positive,
-    takes_options,
-)
+from ocl.api.arguments import RANGES, ignored_labels
+from ocl.cli.arguments import Json, listed, number_option, positive, text_option
+from ocl.cli.flags import with_parameters
 from ocl.cli.output import print_json, print_skipped, printable, standard_output_kept_clear
+from ocl.config.values import parse_overrides
 from ocl.errors import InputError
+from ocl.runs.clock import Clock
+from ocl.runs.console import cost_in_words
+from ocl.runs.files import check_can_write
 
 if TYPE_CHECKING:
     from ocl.analysis.run import Analysis
     from ocl.analysis.sample import Needs
+    from ocl.encoders.model import Model
 
 app = typer.Typer(
     name="analyze", help="Measure what encoders have learned, beside an untrained one.", no_args_is_help=True
@@ -40,62 +36,50 @@ Encoders = Annotated[
     list[str], typer.Argument(metavar="ENCODER...", help="Run folders, DIR@STEP, exports, .pth files or hf:OWNER/NAME.")
 ]
 Ks = Annotated[list[str] | None, typer.Option("--k", metavar="A,B", help="The values of k. Default: a sweep.")]
-
-
-def _count(least: int, most: int, text: str) -> Any:
-    return typer.Option(min=least, max=most, metavar="N", help=text)
+Pool = Annotated[Literal["cls", "mean"], typer.Option(help="The features: CLS, or the mean of the patches.")]
 
 
 @dataclass(frozen=True)
 class Common:
-    data: Data
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the page, the JSON and the CSV go.")] = Path(
-        "analysis"
-    )
-    split: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The split to look at. Default: the held-out one.")
-    ] = None
-    train_split: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The split to learn from. Default: train.")
-    ] = None
-    holdout: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="Look at this share of each training class.")
-    ] = None
-    images: Annotated[int, _count(2, _MOST_IMAGES, "The most images to look at.")] = 1000
+    """The options that every analysis takes."""
+
+    data: Annotated[str, text_option("SOURCE", "`digits`, an image folder, a TFDS folder or tfds:NAME.")]
+    out: Annotated[Path, text_option("DIR", "Where the page, the JSON and the CSV go.")] = Path("analysis")
+    split: Annotated[str | None, text_option("NAME", "The split to look at. Default: the held-out split.")] = None
+    train_split: Annotated[str | None, text_option("NAME", "The split to learn from. Default: train.")] = None
+    holdout: Annotated[float | None, text_option("SHARE", "Look at this share of each training class.")] = None
+    images: Annotated[int, number_option(2, _MOST_IMAGES, "The most images to look at.")] = 1000
     train_images: Annotated[
-        int | None, _count(2, 2 * _MOST_IMAGES, "The most to learn from. Default: twice as many.")
+        int | None, number_option(2, 2 * _MOST_IMAGES, "The most images to learn from. Default: twice --images.")
     ] = None
-    classes: Annotated[int, _count(2, _MOST_IMAGES, "The most classes, where labels are used.")] = 20
-    seed: Annotated[int, _count(0, 2**32 - 1, "Chooses the images, the draws and the control's weights.")] = 0
-    image_size: ImageSize = None
-    white_level: WhiteLevel = None
-    dtype: Dtype = "float32"
+    classes: Annotated[int, number_option(2, _MOST_IMAGES, "The most classes, where labels are used.")] = 20
+    seed: Annotated[int, number_option(0, 2**32 - 1, "Chooses the images, the draws and the control's weights.")] = 0
+    image_size: Annotated[
+        int | None, number_option(*RANGES["image_size"], "An input size other than the encoder's.")
+    ] = None
+    white_level: Annotated[float | None, number_option(1e-6, None, "White in pictures of more than 8 bits.")] = None
+    dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="bfloat16 is faster on a GPU.")] = "float32"
     json: Json = False
 
     def open(self, encoders: list[str], needs: "Needs") -> "Analysis":
-        from ocl.runs.files import check_can_write
-
+        """Loads the encoders, and chooses the images that the analysis needs."""
         check_can_write(self.out.expanduser() / "page.html")
         from ocl.analysis.run import Analysis
-        from ocl.analysis.sample import Wanted
+        from ocl.analysis.sample import SampleConfig
 
         chosen = self.split, self.train_split, self.holdout, self.images, self.train_images, self.classes, self.seed
         with standard_output_kept_clear():
-            return Analysis(
-                encoders,
-                Wanted(self.data, *chosen),
-                needs,
-                lambda model: model.at_size(self.image_size).with_white(self.white_level),
-                self.dtype,
-            )
+            return Analysis(encoders, SampleConfig(self.data, *chosen), needs, self._prepare, self.dtype)
+
+    def _prepare(self, model: "Model") -> "Model":
+        return model.at_size(self.image_size).with_white(self.white_level)
 
     def run(self, name: str, analysis: "Analysis", measure: Callable[..., Any], **options: Any) -> None:
+        """Measures each encoder, writes the report, and prints the findings."""
         from ocl.report.analyses import write_analysis
-        from ocl.runs.clock import Clock, process_age
-        from ocl.runs.console import cost_in_words
 
         with standard_output_kept_clear():
-            found = analysis.run(functools.partial(measure, **options), Clock(process_age()))
+            found = analysis.run(functools.partial(measure, **options), Clock.for_command())
             written = write_analysis(name, *found, self.out.expanduser().resolve())
         if self.json:
             return print_json(written)
@@ -106,30 +90,35 @@ class Common:
 
 
 def _command(function: Callable[..., None]) -> Callable[..., None]:
-    return app.command()(takes_options(Common, "common")(function))
+    """Registers an analysis. Each field of `Common` becomes an option, in place of the parameter `common`."""
+    options = inspect.signature(Common).parameters
+
+    @functools.wraps(function)
+    def with_options(**given: Any) -> None:
+        common = Common(**{name: given.pop(name) for name in options})
+        function(**given, common=common)
+
+    own = [each for each in inspect.signature(function).parameters.values() if each.name != "common"]
+    return app.command()(with_parameters(with_options, [*own, *options.values()]))
 
 
 @_command
 def views(
     encoders: Encoders,
     mask_ratio: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="Shares to hide. Default: the first run's own, or 0.3.")
+        list[str] | None, text_option("A,B", "Shares to hide. Default: the first run's own, or 0.3.")
     ] = None,
-    mask: Annotated[list[str] | None, typer.Option(metavar="independent,block", help="Either or both.")] = None,
-    draws: Annotated[int, _count(1, 1000, "Pairs of views of each image.")] = 10,
-    masks: Annotated[Path | None, typer.Option(metavar="DIR", help="A mask for each image, under its name.")] = None,
-    boxes: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The objects' boxes, as CSV or COCO's JSON.")
-    ] = None,
-    object_class: Annotated[
-        str | None, typer.Option(metavar="CLASS", help="The object's class in those, or in masks beside the images.")
-    ] = None,
+    mask: Annotated[list[str] | None, text_option("independent,block", "Either or both.")] = None,
+    draws: Annotated[int, number_option(1, 1000, "Pairs of views of each image.")] = 10,
+    masks: Annotated[Path | None, text_option("DIR", "A mask for each image, under its name.")] = None,
+    boxes: Annotated[Path | None, text_option("FILE", "The objects' boxes, as CSV or COCO's JSON.")] = None,
+    object_class: Annotated[str | None, text_option("CLASS", "The object's class in the boxes or the masks.")] = None,
     pool: Pool = "cls",
     *,
     common: Common,
 ) -> None:
     """Do two views of an image show the same thing?"""
-    # In `--mask-ratio 0.3 0.6`, the parser takes the second for an encoder.
+    # In `--mask-ratio 0.3 0.6`, the parser takes the second number for an encoder.
     more = [name for name in encoders if mask_ratio and _is_number(name) and not Path(name).exists()]
     if len(more) == len(encoders):
         raise InputError(f"The encoder {encoders[-1]} does not exist.")
@@ -140,8 +129,10 @@ def views(
     from ocl.analysis.views import measure
     from ocl.data.objects import Objects
 
-    record = run.record() if (run := analysis.models[0].run) else None
-    own = record.settings.objective.mask_ratio if record and record.settings.contrastive else _USUAL_MASK_RATIO
+    metadata = run.metadata() if (run := analysis.models[0].run) else None
+    own = _USUAL_MASK_RATIO
+    if metadata and metadata.settings.reads("objective.shared_centre"):
+        own = metadata.settings.objective.mask_ratio
     maskings = [Masking(ratio, kind) for kind in kinds or ["independent"] for ratio in ratios or [own]]
     for masking, model in itertools.product(maskings, analysis.models):
         masking.length(model.shape)
@@ -186,9 +177,9 @@ def robustness(encoders: Encoders, k: Ks = None, pool: Pool = "cls", *, common: 
 def soap(
     encoders: Encoders,
     remove: Annotated[
-        int | None, _count(0, 2**15, "Components to project out. Default: those that score over 0.75.")
+        int | None, number_option(0, 2**15, "Components to project out. Default: those that score over 0.75.")
     ] = None,
-    ignore_label: IgnoreLabel = "255",
+    ignore_label: Annotated[str, text_option("A,B|none", "The values in segmentation masks to ignore.")] = "255",
     *,
     common: Common,
 ) -> None:
@@ -206,6 +197,4 @@ def _is_number(text: str) -> bool:
 
 
 def _as_setting(key: str) -> Callable[[str], Any]:
-    from ocl.config.values import parse_overrides
-
     return lambda text: parse_overrides([f"{key}={text.lower()}"])[key]

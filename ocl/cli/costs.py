@@ -10,6 +10,7 @@ import typer
 from ocl.cli.arguments import Json
 from ocl.cli.output import print_json, print_table
 from ocl.errors import InputError
+from ocl.runs.clock import PHASES
 from ocl.runs.console import cost_in_words, duration, hours
 
 _COLUMNS = (
@@ -39,7 +40,7 @@ def ledger(
     if json:
         print_json(accounts[0] if is_one_run else total)
     elif csv:
-        _print_csv(accounts + [total | {"workdir": "total"}] * (not is_one_run))
+        _print_csv(accounts if is_one_run else [*accounts, total | {"workdir": "total"}])
     elif is_one_run:
         _print_totals(accounts[0])
         _print_attempts(accounts[0]["attempt_details"])
@@ -58,8 +59,6 @@ def _print_csv(accounts: list[dict[str, Any]]) -> None:
 
 
 def _print_totals(total: dict[str, Any]) -> None:
-    from ocl.runs.clock import PHASES
-
     peaks = ", ".join(f"{peak:g} TFLOP/s per {kind}" for kind, peak in total["peak_tflops"].items())
     used = total["utilisation"]
     rows = [
@@ -92,10 +91,12 @@ def _print_attempts(attempts: list[dict[str, Any]]) -> None:
             duration(3600 * attempt["wall_hours"]),
             f"{attempt['first_step']} to {attempt['last_step']}",
             f"{attempt['devices']} x {attempt['device_kind']}" if attempt["devices"] else "unknown",
-            attempt["outcome"] or ("running or killed" if attempt is attempts[-1] else "killed"),
+            ", ".join(attempt["kernels"].values()) or "unknown",
+            (attempt["outcome"] or ("running or killed" if attempt is attempts[-1] else "killed"))
+            + (", with changed code" if attempt["code_changed"] else ""),
             ", ".join(dict.fromkeys(attempt["hosts"])),
         )
         for attempt in attempts
     ]
     print()
-    print_table([("Attempt", "Started", "Wall-clock", "Steps", "Devices", "Outcome", "Hosts"), *rows])
+    print_table([("Attempt", "Started", "Wall-clock", "Steps", "Devices", "Kernels", "Outcome", "Hosts"), *rows])

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 
-from ocl.cli.arguments import Json
-from ocl.cli.output import print_json, print_table, printable, standard_output_kept_clear
+from ocl.cli.arguments import Json, number_option, text_option
+from ocl.cli.output import SHOWN, first_of, print_json, print_table, printable, standard_output_kept_clear
 from ocl.errors import InputError
 from ocl.runs.console import counted
 
@@ -22,13 +23,9 @@ Source = Annotated[
         "quoted pattern.",
     ),
 ]
-NoData = Annotated[float | None, typer.Option(metavar="VALUE", help="What stands for no measurement in tiles.")]
-ImageKey = Annotated[str | None, typer.Option(metavar="NAME", help="The images' Parquet column or tar extension.")]
-LabelKey = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The labels' Parquet column, tar extension or JSON key, or none.")
-]
-
-_SHOWN = 20
+NoData = Annotated[float | None, text_option("VALUE", "The value that marks a missing pixel in tiles.")]
+ImageKey = Annotated[str | None, text_option("NAME", "The images' Parquet column or tar extension.")]
+LabelKey = Annotated[str | None, text_option("NAME", "The labels' Parquet column, tar extension or JSON key, or none.")]
 
 
 @app.command()
@@ -36,7 +33,7 @@ def check(
     source: Source, nodata: NoData = None, image_key: ImageKey = None, label_key: LabelKey = None, json: Json = False
 ) -> None:
     """Read every image, and report counts, formats, sizes, statistics, unreadable files and duplicates."""
-    from ocl.packing.check import check as read_all
+    from ocl.data.packing.check import check as read_all
 
     with standard_output_kept_clear():
         report = read_all(source, nodata, image_key, label_key)
@@ -61,29 +58,27 @@ def check(
 @app.command()
 def pack(
     source: Source,
-    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or the packing to continue.")],
-    short_side: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Downsize each image whose short side is longer.")
-    ] = None,
-    quality: Annotated[int, typer.Option(min=1, max=100, metavar="N", help="For downsized JPEGs.")] = 95,
+    out: Annotated[str, text_option("DIR", "A new or empty folder, or the packing to continue.")],
+    short_side: Annotated[int | None, number_option(1, None, "Downsize each image whose short side is longer.")] = None,
+    quality: Annotated[int, number_option(1, 100, "The quality of downsized JPEGs.")] = 95,
     nodata: NoData = None,
     drop_damaged: Annotated[
         bool, typer.Option("--drop-damaged", help="Leave damaged files out. This changes a run's order of examples.")
     ] = False,
     image_key: ImageKey = None,
     label_key: LabelKey = None,
-    shard_images: Annotated[int, typer.Option(min=1, metavar="N", help="The most images in a shard.")] = 10_000,
+    shard_images: Annotated[int, number_option(1, None, "The most images in a shard.")] = 10_000,
     json: Json = False,
 ) -> None:
     """Write a source as a TFDS ArrayRecord set. The same command continues after an interruption."""
-    from ocl.packing.pack import pack as write
-    from ocl.packing.writer import Options
+    from ocl.data.packing.pack import pack as write
+    from ocl.data.packing.writer import Options
 
     if "://" in out or not out:
         raise InputError(f"--out is {out!r}, which is not a path. Give a folder on a mounted file system.")
     if short_side is None and (nodata is not None or quality != Options.quality):
         raise InputError("--quality and --nodata are for downsizing. Add --short-side, or leave them out.")
-    nodata = nodata if nodata is not None and math.isfinite(nodata) else None  # those are gaps anyway
+    nodata = nodata if nodata is not None and math.isfinite(nodata) else None  # NaN and infinity are always gaps.
     options = Options(short_side, quality, nodata, drop_damaged, image_key, label_key, shard_images)
     with standard_output_kept_clear():
         result = write(source, Path(out), options)
@@ -91,11 +86,9 @@ def pack(
         return print_json(result)
     rows = [("Packed", printable(result["out"]))]
     for name, split in result["splits"].items():
-        alias = f", named {split['tfds_name']} in TFDS" * (split["tfds_name"] != name)
-        sizes = (
-            f"{counted(split['examples'], 'image')} in {counted(split['shards'], 'shard')}, {_bytes(split['bytes'])}"
-        )
-        rows.append((f"Split {printable(name)}", sizes + alias))
+        alias = f", named {split['tfds_name']} in TFDS" if split["tfds_name"] != name else ""
+        contents = f"{counted(split['examples'], 'image')} in {counted(split['shards'], 'shard')}"
+        rows.append((f"Split {printable(name)}", f"{contents}, {filesize.decimal(split['bytes'])}{alias}"))
     rows.append(("Classes", f"{result['classes']:,}" if result["classes"] else "none: the images have no labels"))
     if short_side:
         rows.append(("Downsized", f"{counted(result['downsized'], 'image')}, to a short side of {short_side}"))
@@ -111,21 +104,21 @@ def _print_counts(splits: Mapping[str, Any], classes: Sequence[str]) -> None:
 
     columns = splits.values()
     rows = [("Split", *map(printable, splits)), row("Images", [split["images"] for split in columns])]
-    rows.append(("Size", *(_bytes(split["bytes"]) for split in columns)))
+    rows.append(("Size", *(filesize.decimal(split["bytes"]) for split in columns)))
     rows += [row(key.capitalize(), [split[key] for split in columns]) for key in ("unreadable", "unlabelled")]
     present = [[count for count in split["classes"].values() if count] for split in columns]
     rows.append(row("Classes", list(map(len, present))))
-    if len(classes) > _SHOWN:
+    if len(classes) > SHOWN:
         rows.append(("Per class", *(f"{min(counts):,} to {max(counts):,}" if counts else "-" for counts in present)))
-    rows += [row(f"  {printable(name)}", [split["classes"][name] for split in columns]) for name in classes[:_SHOWN]]
+    rows += [row(f"  {printable(name)}", [split["classes"][name] for split in columns]) for name in classes[:SHOWN]]
     print_table(rows)
-    if len(classes) > _SHOWN:
-        print(f"  and {len(classes) - _SHOWN:,} more, which --json lists")
+    if len(classes) > SHOWN:
+        print(f"  and {len(classes) - SHOWN:,} more, which --json lists")
 
 
 def _print_files(files: Sequence[Mapping[str, str]], noun: str, fate: str = "") -> None:
-    print(f"{counted(len(files), noun)}{fate}{_shown(files)}:" if files else f"No {noun}s.")
-    print_table(("", printable(file["split"]), printable(file["path"]), file["reason"]) for file in files[:_SHOWN])
+    print(f"{counted(len(files), noun)}{fate}{first_of(files)}:" if files else f"No {noun}s.")
+    print_table(("", printable(file["split"]), printable(file["path"]), file["reason"]) for file in files[:SHOWN])
 
 
 def _print_duplicates(groups: Sequence[Mapping[str, Any]]) -> None:
@@ -133,20 +126,17 @@ def _print_duplicates(groups: Sequence[Mapping[str, Any]]) -> None:
         print("No duplicates.")
     for across, where in ((True, "across splits"), (False, "within a split")):
         if chosen := [group for group in groups if group["across_splits"] == across]:
-            print(f"{counted(len(chosen), 'group')} of duplicates {where}{_shown(chosen)}:")
-        for group in chosen[:_SHOWN]:
+            print(f"{counted(len(chosen), 'group')} of duplicates {where}{first_of(chosen)}:")
+        for group in chosen[:SHOWN]:
             images = group["images"]
-            names = " = ".join(map(_place, images[:4])) + f" and {len(images) - 4:,} more" * (len(images) > 4)
-            print(f"  {names}{' (their classes differ)' * group['classes_differ']}")
+            more = f" and {len(images) - 4:,} more" if len(images) > 4 else ""
+            remark = " (their classes differ)" if group["classes_differ"] else ""
+            print(f"  {' = '.join(map(_place, images[:4]))}{more}{remark}")
 
 
 def _place(image: Mapping[str, str]) -> str:
     path, split = image["path"], image["split"]
     return printable(path if split == "all" or path.lower().startswith(f"{split}/") else f"{path} ({split})")
-
-
-def _shown(items: Sequence[object]) -> str:
-    return f" (the first {_SHOWN}; --json lists all)" * (len(items) > _SHOWN)
 
 
 def _span(min: int, median: int, max: int) -> str:
@@ -155,8 +145,3 @@ def _span(min: int, median: int, max: int) -> str:
 
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
-
-
-def _bytes(count: int) -> str:
-    unit, size = next((pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
-    return f"{count / size:,.1f} {unit}"

@@ -1,39 +1,23 @@
 """`ocl submit`, `status` and `cancel`."""
 
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from ocl.cli.arguments import Fork, Json, Overrides, Recipe, Workdir
-from ocl.cli.job_options import JobOptions, submit_job, takes_job_options
-from ocl.cli.output import print_json, print_table, printable, standard_output_kept_clear
-from ocl.runs.console import cost_in_words, counted, duration
-
-Folder = Annotated[str, typer.Argument(metavar="DIR", help="A run's or a study's folder.")]
+from ocl import api
+from ocl.cli.arguments import Folder, Json
+from ocl.cli.flags import Call, calls
+from ocl.cli.output import print_json, print_run, print_table, printable
+from ocl.runs.console import cost_in_words, counted, describe, duration
 
 
-@takes_job_options
-def submit(
-    recipe: Recipe,
-    workdir: Workdir,
-    overrides: Overrides = None,
-    fork: Fork = None,
-    json: Json = False,
-    *,
-    job: JobOptions,
-) -> None:
+@calls(api.submit)
+def submit(call: Call, json: bool) -> None:
     """Run `ocl pretrain` as a job that restarts after faults."""
-    from ocl.config.recipes import load_settings
-    from ocl.runs.folder import RunFolder
-
-    with standard_output_kept_clear():
-        settings = load_settings(recipe, overrides or [])
-    submit_job(job, settings, RunFolder(workdir), json, recipe, overrides or [], fork)
+    print_run(call(), json)
 
 
 def status(workdir: Folder, json: Json = False) -> None:
     """Show whether a run is queued, running, stalled, preempted, diverged, failed or done."""
-    from ocl.cluster.status import status as read_status
+    from ocl.launch.status import status as read_status
     from ocl.runs.folder import RunFolder
     from ocl.study.folder import StudyFolder
     from ocl.study.results import current_status
@@ -58,26 +42,20 @@ def status(workdir: Folder, json: Json = False) -> None:
 
 
 def _print_study(found: dict[str, Any]) -> None:
-    from ocl.runs.console import describe
-
     counts = ", ".join(f"{count} {state}" for state, count in found["counts"].items())
     print_table([("State", f"{found['state']}: {counts}"), ("Cost", cost_in_words(found))])
-    rows = [
-        (
-            *map(printable, run["levels"].values()),
-            run["seed"],
-            run["state"] + (f", fine-tuning {run['finetune_state']}" if "finetune_state" in run else ""),
-            f"{describe(run)}  {run['last_error'] or ''}".strip(),
-        )
-        for run in found["runs"]
-    ]
+    rows = []
+    for run in found["runs"]:
+        state = run["state"] + (f", fine-tuning {run['finetune_state']}" if "finetune_state" in run else "")
+        remark = f"{describe(run)}  {run['last_error'] or ''}".strip()
+        rows.append((*map(printable, run["levels"].values()), run["seed"], state, remark))
     print()
     print_table([(*found["runs"][0]["levels"], "seed", "state", ""), *rows])
 
 
 def cancel(workdir: Folder, json: Json = False) -> None:
-    """Stop a run or a study, which saves first. Running or submitting it again continues it."""
-    from ocl.cluster.cancel import cancel as cancel_run
+    """Stop a run or a study, which saves first. The command that started it continues it."""
+    from ocl.launch.cancel import cancel as cancel_run
     from ocl.runs.folder import RunFolder
     from ocl.study.folder import StudyFolder
     from ocl.study.results import cancel_study

@@ -7,17 +7,19 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ocl.distributed.process import ProcessInfo
 from ocl.runs.console import cost_in_words, counted
 
-_SKIPPED_SHOWN = 20
+SHOWN = 20  # the most items that a printed list holds
 
 
 def print_json(value: Any) -> None:
+    """Prints a value as indented JSON."""
     print(json.dumps(value, indent=2))
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns, never wrapped or cut, so that paths can be copied and logs searched."""
+    """Prints aligned columns. Lines are never wrapped or cut, so that paths can be copied and logs searched."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -26,7 +28,7 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 @contextlib.contextmanager
 def standard_output_kept_clear() -> Iterator[None]:
-    """Sends what recipes and libraries print to standard error. Gloo, for one, greets every peer."""
+    """Sends what recipes and libraries print to standard error. For example, Gloo prints a line for every peer."""
     original = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -38,7 +40,19 @@ def standard_output_kept_clear() -> Iterator[None]:
         os.close(original)
 
 
-def print_result(result: dict[str, Any]) -> None:
+def print_run(result: dict[str, Any], as_json: bool) -> None:
+    """Prints what a command that trains has returned. In a job of several processes, only rank 0 prints."""
+    if "step" in result and not ProcessInfo.from_environment().is_leader:
+        return
+    if as_json:
+        print_json(result)
+    elif "would_run" in result:
+        print(result["would_run"])
+    elif "step" in result:  # A job that has only been submitted has no result yet.
+        _print_result(result)
+
+
+def _print_result(result: dict[str, Any]) -> None:
     rows = [("Finished", f"step {result['step']}, in {result['workdir']}")]
     if result.get("top1") is not None:
         rows.append(("Accuracy", score_in_words(result)))
@@ -56,20 +70,25 @@ def print_result(result: dict[str, Any]) -> None:
 
 
 def score_in_words(score: dict[str, Any]) -> str:
+    """Describes a score, with its interval and the images that it was measured on."""
     figure = f"{score['miou']:.1f}% mean IoU" if "miou" in score else f"{score['top1']:.1f}% top-1"
     low, high = score["interval"]
-    return (
-        f"{figure} (95% interval {low:.1f} to {high:.1f}) on {counted(score['examples'], 'image')} of {score['split']}"
-    )
+    images = counted(score["examples"], "image")
+    return f"{figure} (95% interval {low:.1f} to {high:.1f}) on {images} of {score['split']}"
 
 
 def print_skipped(skipped: list[dict[str, str]]) -> None:
+    """Lists the damaged files that a command left out."""
     if skipped:
-        more = f" (the first {_SKIPPED_SHOWN}; --json lists all)" if len(skipped) > _SKIPPED_SHOWN else ""
-        print(f"Left out {counted(len(skipped), 'file')}{more}:")
-        print_table(("", printable(file["path"]), file["reason"]) for file in skipped[:_SKIPPED_SHOWN])
+        print(f"Left out {counted(len(skipped), 'file')}{first_of(skipped)}:")
+        print_table(("", printable(file["path"]), file["reason"]) for file in skipped[:SHOWN])
+
+
+def first_of(items: Sequence[object]) -> str:
+    """Returns a remark for the heading of a list that is too long to be printed whole, or else an empty string."""
+    return f" (the first {SHOWN}; --json lists all)" if len(items) > SHOWN else ""
 
 
 def printable(name: str) -> str:
-    """A file's name may hold control characters, or bytes that are not text."""
+    """Escapes a name that holds control characters, or bytes that are not text."""
     return name if name.isprintable() else ascii(name)

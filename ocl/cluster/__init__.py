@@ -1,1 +1,1 @@
-"""A job: the processes that train together, and the back ends that start them."""
+"""The module path that jobs queued by ocl 0.1.0 call."""

@@ -8,6 +8,8 @@ from ocl.errors import InputError
 
 @dataclass(frozen=True)
 class Schedule:
+    """The length of a run in steps, its peak learning rate, and the intervals that depend on its length."""
+
     examples: int
     steps_per_epoch: int
     steps: int
@@ -18,6 +20,7 @@ class Schedule:
 
     @classmethod
     def of(cls, settings: Settings, examples: int) -> "Schedule":
+        """The schedule of a run on this many training examples."""
         train = settings.train
         if train.batch_size > examples:
             raise InputError(
@@ -41,4 +44,5 @@ class Schedule:
 
 
 def due(step: int, every: int) -> bool:
+    """Whether something that happens `every` so many steps happens at this step. 0 is never."""
     return every > 0 and step % every == 0

@@ -2,16 +2,17 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ocl.config.settings import SPECS, Spec
+from ocl.config.code import reference_to
+from ocl.config.settings import CODE_SETTINGS, OBJECTIVE_GROUPS, SPECS, Spec, flatten
 from ocl.errors import InputError, suggestion
 
 _UNSET = {"", "auto", "none", "null"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True} | {"false": False, "no": False, "off": False, "0": False}
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp32": "float32", "f32": "float32"}
-_TYPE_WORDS = {
+TYPE_WORDS = {
     bool: "true or false",
     int: "a whole number, such as 1024",
     float: "a finite number, such as 0.3, 1e-3 or 1/64",
@@ -20,47 +21,60 @@ _TYPE_WORDS = {
 }
 
 
-def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    """Checked values from `key=value`, `--config.key=value` and `--config.key value` arguments."""
+class Typed(str):
+    """A value as it was typed on the command line, before it is converted to its setting's type."""
+
+
+def parse_overrides(arguments: Iterable[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """Checked values from a mapping, or from `key=value`, `--config.key=value` and `--config.key value` arguments."""
+    if isinstance(arguments, Mapping):
+        return {key: checked(key, value) for key, value in flatten(arguments).items()}
     values = {}
-    remaining = iter(arguments)
+    remaining = iter([arguments] if isinstance(arguments, str) else arguments)
     for argument in remaining:
         name, equals, text = argument.partition("=")
         key = name.strip().removeprefix("--").removeprefix("config.")
         if not equals and not name.startswith("--config."):
             raise InputError(f"{argument!r} is not an option of this command, nor a setting written as key=value.")
-        spec = _spec(key)
         given = text if equals else next(remaining, None)
         if given is None:
             raise InputError(f"{key} has no value: write {key}=VALUE.")
-        try:
-            value = _from_text(spec, given)
-        except (ValueError, KeyError, ZeroDivisionError):
-            raise InputError(f"{key} must be {_TYPE_WORDS[spec.type]}, but is {given!r}.") from None
-        values[key] = checked(key, value)
+        values[key] = checked(key, Typed(given))
     return values
 
 
-def checked(key: str, value: Any) -> Any:
-    """`value` as the plain Python type of the setting `key`, if it has that type and is in range."""
-    spec = _spec(key)
-    if value is None and spec.optional:
-        return None
+def specs_for(objective: str = "ocl") -> dict[str, Spec]:
+    """Every setting that a run of this objective accepts. This imports the objective's code."""
+    from ocl.objectives.registry import objective_class, objective_specs
+
+    return SPECS | objective_specs(objective_class(objective))
+
+
+def checked(key: str, value: Any, specs: Mapping[str, Spec] | None = None) -> Any:
+    """`value` as the plain Python type of the setting `key`, if it has that type and is in range.
+
+    Without `specs`, a key that may belong to a user's own objective keeps its value, to be checked later.
+    """
+    known = specs or (SPECS if key in SPECS else specs_for())
+    if key not in known:
+        if specs is None and key.startswith(OBJECTIVE_GROUPS):
+            return value
+        raise InputError(f"There is no setting {key}.{suggestion(key, known)}")
+    spec = known[key]
+    if key in CODE_SETTINGS and not isinstance(value, str | None):
+        value = reference_to(key, value)
     try:
-        value = _as_type(spec.type, value)
-    except (TypeError, OverflowError):
-        raise InputError(f"{key} must be {_TYPE_WORDS[spec.type]}, but is {value!r}.") from None
-    if key == "model.dtype":
+        converted = _from_text(spec, value) if isinstance(value, Typed) else value
+        if converted is None and spec.optional:
+            return None
+        value = _as_type(spec.type, converted)
+    except (TypeError, OverflowError, ValueError, KeyError, ZeroDivisionError):
+        raise InputError(f"{key} must be {TYPE_WORDS[spec.type]}, but is {value!r}.") from None
+    if key in SPECS and key.endswith("dtype"):
         value = _DTYPE_NAMES.get(value.lower(), value.lower())
     if not spec.allowed.holds(value):
         raise InputError(f"{key} must be {spec.allowed.words}, but is {value!r}.")
     return value
-
-
-def _spec(key: str) -> Spec:
-    if key not in SPECS:
-        raise InputError(f"There is no setting {key}.{suggestion(key, SPECS)}")
-    return SPECS[key]
 
 
 def _from_text(spec: Spec, text: str) -> Any:
@@ -68,7 +82,7 @@ def _from_text(spec: Spec, text: str) -> Any:
     if spec.optional and word in _UNSET:
         return None
     if spec.type is str:
-        return text
+        return str(text)
     if spec.type is bool:
         return _TRUTH[word]
     if spec.type is tuple:

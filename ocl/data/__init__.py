@@ -1,1 +1,1 @@
-"""Sources, order, decoding and the loader. Nothing here touches an accelerator."""
+"""Data sources, the data order, decoding and the loader. No module here uses an accelerator."""

@@ -8,13 +8,13 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image, ImageEnhance, ImageOps
 
-from ocl.data.pixels import PICTURE, PixelFormat, as_raster
+from ocl.data.decoding.pixels import PICTURE, PixelFormat, as_image, as_raster
 from ocl.data.transforms import Pixels
 
 _LAYERS = 2
-_CHANCE = 0.5
-_SPREAD = 0.5  # of the magnitude, on its scale of 0 to 10
-DRAWS = 5 * _LAYERS  # which operation, whether it applies, its strength, its sign, and a seed of its own
+_PROBABILITY = 0.5
+_MAGNITUDE_STD = 0.5  # the magnitude has a scale of 0 to 10
+DRAWS = 5 * _LAYERS  # for each layer: the operation, whether it applies, its strength, its sign and its seed
 
 Affine = tuple[float, float, float, float, float, float]
 
@@ -48,7 +48,7 @@ COLOUR: dict[str, Callable[[Image.Image, float], Image.Image]] = {
     "brightness": _enhancer(ImageEnhance.Brightness),
     "sharpness": _enhancer(ImageEnhance.Sharpness),
 }
-# The ratios between bands are what they measure, so bands get only mild changes of gain and contrast.
+# The ratios between bands carry information, so bands get only mild changes of gain and contrast.
 RADIOMETRY: dict[str, Callable[[Pixels, float, int], Pixels]] = {
     "gain": lambda bands, strength, seed: bands * (1 + 0.2 * strength),
     "band_gains": lambda bands, strength, seed: bands * (1 + 0.05 * strength * _signed_draws(seed, bands.shape[2])),
@@ -57,21 +57,22 @@ RADIOMETRY: dict[str, Callable[[Pixels, float, int], Pixels]] = {
 
 
 def rand_augment(pixels: Pixels, draws: Float[np.ndarray, " draws"], magnitude: float, format: PixelFormat) -> Pixels:
+    """Applies up to two random operations to an image. `draws` holds `DRAWS` uniform numbers in [0, 1)."""
     names = [*GEOMETRY, *(COLOUR if format.kind == PICTURE else RADIOMETRY)]
     for which, chance, level, sign, seed in draws.reshape(_LAYERS, -1).tolist():
-        if chance < _CHANCE:
-            strength = min(max(NormalDist(magnitude, _SPREAD).inv_cdf(level or 0.5), 0), 10) / 10
+        if chance < _PROBABILITY:
+            strength = min(max(NormalDist(magnitude, _MAGNITUDE_STD).inv_cdf(level or 0.5), 0), 10) / 10
             name = names[int(which * len(names))]
             pixels = apply(name, pixels, math.copysign(strength, sign - 0.5), format, int(seed * 2**53))
     return pixels
 
 
 def apply(name: str, pixels: Pixels, strength: float, format: PixelFormat, seed: int = 0) -> Pixels:
-    """One operation. What moves into view is the mean, which the encoder sees as zero."""
+    """Applies the named operation. Pixels that move into view get the mean, which the encoder sees as zero."""
     if name in RADIOMETRY:
         return RADIOMETRY[name](pixels, strength, seed).astype(np.float32)
     if name in COLOUR:
-        return as_raster(COLOUR[name](Image.fromarray(pixels[..., 0] if format.channels == 1 else pixels), strength))
+        return as_raster(COLOUR[name](as_image(pixels), strength))
     affine, size = GEOMETRY[name](strength, len(pixels)), pixels.shape[:2]
     fills = [round(255 * mean) for mean in format.mean] if format.kind == PICTURE else format.mean
     moved = [

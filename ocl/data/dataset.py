@@ -1,4 +1,4 @@
-"""A run's data: the examples that it trains on, those that it is scored on, and proof that they are unchanged."""
+"""A run's data: its training examples, the examples that it is scored on, and a fingerprint that detects changes."""
 
 import hashlib
 from collections.abc import Collection, Iterator
@@ -9,41 +9,55 @@ import numpy as np
 
 from ocl.config.settings import RETRY_SECONDS, Settings
 from ocl.data import sources
-from ocl.data.examples import Examples, Index, Source, Subset, spread
+from ocl.data.examples import Examples, Index, Source, Subset, evenly_spaced
 from ocl.data.order import epoch_order
-from ocl.data.reading import fetch, in_threads
+from ocl.data.reading import Damage, read_all
 from ocl.data.survey import SAMPLE, with_pixel_format
-from ocl.errors import DamagedError, InputError
+from ocl.errors import InputError
 
 UNREADABLE = "-"
 
 
 @dataclass(frozen=True)
-class Probe:
-    """The images that a monitor scores. Without a bank they have no labels."""
+class EvalSplits:
+    """The images that a run is scored on.
+
+    Attributes:
+        whole: The split that is scored.
+        queries: A sample of `whole`, for the monitors.
+        split: The name of that split.
+        whole_bank: The labelled split that kNN and probes learn from. It is None if the data has no labels.
+        bank: A sample of `whole_bank`, for the monitors.
+    """
 
     whole: Examples
-    queries: Examples  # a sample of those
+    queries: Examples
     split: str
     whole_bank: Examples | None
-    bank: Examples | None  # a sample of that
+    bank: Examples | None
 
 
 @dataclass(frozen=True)
 class Dataset:
-    settings: Settings  # with the automatic choices about the data made
+    """An opened source, and the run's settings with the automatic data settings filled in."""
+
+    settings: Settings
     source: Source
 
     @classmethod
     def open(cls, settings: Settings, index: Index | None = None, surveyed: bool = False) -> "Dataset":
-        """`surveyed` says that the settings are those of a run which has already looked at this data."""
+        """Opens `data.source`, and applies the holdout and any limit on labels.
+
+        `index` is the `Source.index` of an earlier opening. `surveyed` means that the settings already have their pixel
+        format, as on a resume, so no sample is decoded.
+        """
         data = settings.data
         source = sources.open_source(data.source, index)
         split = sources.training_split(source, data.split, "data.split")
         if data.holdout:
             source = sources.with_holdout(source, split, data.holdout, index)
         if settings.supervised:
-            sources.check_can_teach(source, split, data.source)
+            sources.check_class_labels(source, split, data.source)
         if data.labels_per_class or (settings.supervised and source.labels_are_listed):
             source = sources.with_few_labels(source, split, data.labels_per_class, settings.seed, index)
         settings = settings.replace({"data.split": split})
@@ -51,19 +65,23 @@ class Dataset:
 
     @property
     def train(self) -> Examples:
+        """The examples to train on."""
         return self.source.splits[str(self.settings.data.split)]
 
     def fingerprint(self) -> dict[str, Any]:
-        """The number of training examples, a digest of each in an even sample, and the classes of a classifier."""
-        sample = digests(spread(self.train, SAMPLE), self.settings.data.retry_seconds)
+        """Returns the number of training examples, the hashes of a sample of them, and a classifier's classes."""
+        sample = digests(evenly_spaced(self.train, SAMPLE), self.settings.data.retry_seconds)
         classes = {"classes": list(self.source.classes)} if self.settings.supervised else {}
         return {"examples": len(self.train), "sample": " ".join(sample), **classes}
 
     def check_unchanged(self, saved: dict[str, Any], damaged: Collection[str]) -> None:
-        """Files that the run has named as `damaged` may have been repaired or deleted since."""
+        """Raises if the data differs from the `saved` fingerprint.
+
+        The files in `damaged` are exempt, because the user may have repaired or deleted them.
+        """
         if len(self.train) != saved["examples"]:
             raise InputError(f"It has {len(self.train)} images to train on, and had {saved['examples']}.")
-        now, sample = self.fingerprint(), spread(self.train, SAMPLE)
+        now, sample = self.fingerprint(), evenly_spaced(self.train, SAMPLE)
         if now.get("classes") != saved.get("classes"):
             raise InputError("Its classes have changed.")
         for position, (new, old) in enumerate(zip(now["sample"].split(), saved["sample"].split(), strict=True)):
@@ -73,55 +91,53 @@ class Dataset:
 
     @property
     def separate_eval_source(self) -> str | None:
-        """`eval.source`, unless it is the training source, whose training images must not be scored."""
+        """`eval.source`, or None if it is unset or names the training source."""
         name = self.settings.eval.source
         return name if name and sources.locate(name) != sources.locate(self.settings.data.source) else None
 
-    def probe(self, other: Source | None) -> Probe:
-        """What to monitor on: a held-out split of `other`, the separate `eval.source`, or else of this source."""
-        source, bank, wanted = other or self.source, str(self.settings.data.split), self.settings.eval.split
+    def eval_splits(self, other: Source | None) -> EvalSplits:
+        """Chooses the images to score: a held-out split of `other` if that is given, and else of this source.
+
+        `other` is the opened `separate_eval_source`.
+        """
+        source, train, chosen = other or self.source, str(self.settings.data.split), self.settings.eval.split
         if other:
-            bank = sources.training_split(source, None, "eval.source")
-            if not sources.has_labels(source.splits[bank]):
+            train = sources.training_split(source, None, "eval.source")
+            if not sources.has_labels(source.splits[train]):
                 raise InputError(f"eval.source ({self.settings.eval.source}) has no labels to score with.")
-            if wanted in (None, sources.HOLDOUT) and not sources.held_out_split(source, bank):
-                source = sources.with_holdout(source, bank, sources.USUAL_HOLDOUT)
-        split = sources.named_split(source, wanted, "eval.split") if wanted else sources.held_out_split(source, bank)
-        if split == bank:
-            raise InputError(f"eval.split is {split}, which is the training split. Name a held-out one.")
-        labelled = split and all(sources.has_labels(source.splits[name]) for name in (split, bank))
-        if wanted and not labelled:
-            raise InputError(f"eval.split is {split}, but it or the split {bank} has no labels to score with.")
-        monitor, whole = self.settings.monitor, source.splits[split or bank]
+            if chosen in (None, sources.HOLDOUT) and not sources.held_out_split(source, train):
+                source = sources.with_holdout(source, train, sources.DEFAULT_HOLDOUT)
+        split = sources.named_split(source, chosen, "eval.split") if chosen else sources.held_out_split(source, train)
+        if split == train:
+            raise InputError(f"eval.split is {split}, which is the training split. Name a held-out split.")
+        labelled = split and all(sources.has_labels(source.splits[name]) for name in (split, train))
+        if chosen and not labelled:
+            raise InputError(f"eval.split is {split}, but it or the split {train} has no labels to score with.")
         if self.settings.eval.at_end and not self.settings.supervised:
-            _check_can_score(source, bank, split if labelled else None, self.settings.eval.source if other else None)
-        voters = source.splits[bank] if labelled else None
-        sample = voters and _capped(voters, monitor.bank_size)
-        return Probe(whole, _capped(whole, monitor.query_size), split or bank, voters, sample)
+            _check_can_score(source, train, split if labelled else None, self.settings.eval.source if other else None)
+        monitor, scored = self.settings.monitor, source.splits[split or train]
+        whole_bank = source.splits[train] if labelled else None
+        bank = whole_bank and _fixed_sample(whole_bank, monitor.bank_size)
+        return EvalSplits(scored, _fixed_sample(scored, monitor.query_size), split or train, whole_bank, bank)
 
 
 def digests(examples: Examples, retry_seconds: float = RETRY_SECONDS) -> Iterator[str]:
-    def digest(position: int) -> str:
-        try:
-            return hashlib.sha256(bytes(fetch(examples, position, retry_seconds).image)).hexdigest()[:8]
-        except DamagedError:
-            return UNREADABLE
-
-    return in_threads(digest, range(len(examples)))
+    """Yields a short hash of each example's file, or `UNREADABLE`."""
+    hashes = read_all(lambda example: hashlib.sha256(bytes(example.image)).hexdigest()[:8], examples, retry_seconds)
+    return (UNREADABLE if isinstance(found, Damage) else found for found in hashes)
 
 
-def _check_can_score(source: Source, bank: str, split: str | None, name: str | None) -> None:
+def _check_can_score(source: Source, train: str, split: str | None, name: str | None) -> None:
     if split is None:
         raise InputError(
             "There is nothing to score on: the data has no held-out split with labels. Set data.holdout=0.2 if it "
             "has classes, or else eval.source to a labelled set."
         )
     if source.labels_are_listed:
-        known, asked = (source.splits[part].labels() for part in (bank, split))
-        unknown = [source.classes[label] for label in np.setdiff1d(asked, known) if label >= 0]
-        sources.check_known(unknown, f"The split {split} of {name or 'the source'}", f"its split {bank}")
+        unknown = sources.missing_classes(source, train, source.splits[split].labels())
+        sources.check_known(unknown, f"The split {split} of {name or 'the source'}", f"its split {train}")
 
 
-def _capped(examples: Examples, most: int) -> Examples:
-    """A random sample that is the same in every run."""
-    return Subset(examples, np.sort(epoch_order(0, 1, len(examples))[:most]))
+def _fixed_sample(examples: Examples, size: int) -> Examples:
+    """Returns a random sample of at most `size` examples, which is the same in every run."""
+    return Subset(examples, np.sort(epoch_order(0, 1, len(examples))[:size]))

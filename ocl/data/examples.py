@@ -1,4 +1,4 @@
-"""What every source offers: named splits of examples that can be read in any order."""
+"""The interface of every data source: named splits of examples that can be read in any order."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,46 +8,62 @@ import numpy as np
 from jaxtyping import Int
 
 UNLABELLED = -1
-WHOLE = "all"  # the only split of a source that has none
+WHOLE = "all"  # the name of the only split, if a source is not divided into splits
 
 Index = Mapping[str, np.ndarray]
 
 
 class Example(NamedTuple):
+    """An image that is not yet decoded, and its label."""
+
     image: bytes | np.ndarray  # a file's contents, or its pixels as [height, width] or [height, width, bands]
     label: int
 
 
 class Examples(Protocol):
-    """One split. It is sent to worker processes, so it must pickle."""
+    """One split of a source. It must be picklable, because it is sent to worker processes."""
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, position: int, /) -> Example:
-        """Raises `DamagedError` if this one example is at fault, and `OSError` if trying again may help."""
+        """Reads an example. Raises `DamagedError` if this example is at fault, and `OSError` if a retry may help."""
 
     def path(self, position: int, /) -> str:
-        """What the example is called within its source, wherever that is."""
+        """Returns the example's name within its source, which stays the same if the source moves."""
 
     def name(self, position: int, /) -> str:
-        """Where the example lives, for messages."""
+        """Returns the example's full location, for messages."""
 
-    def label(self, position: int, /) -> int: ...
+    def label(self, position: int, /) -> int:
+        """Returns the example's class number, or `UNLABELLED`. Override this if `labels` is slow."""
+        return int(self.labels()[position])
 
-    def labels(self) -> Int[np.ndarray, " examples"]: ...
+    def labels(self) -> Int[np.ndarray, " examples"]:
+        """Returns the label of every example."""
 
 
 @dataclass(frozen=True)
 class Source:
+    """An opened data source.
+
+    Attributes:
+        splits: The examples of each split, by its name.
+        classes: The class names, in the order of their labels.
+        index: The arrays that were slow to compute, such as the list of files. Opening the source with this index
+            gives the same examples without another search.
+        labels_are_listed: Whether the labels are known without reading every example.
+    """
+
     splits: Mapping[str, Examples]
     classes: Sequence[str]
-    # What was slow to find out. Opening the source with it again gives the same examples without a search.
     index: Index = field(default_factory=dict)
-    labels_are_listed: bool = True  # or else `labels()` has to read every example
+    labels_are_listed: bool = True
 
 
-@dataclass(frozen=True)
-class Subset:
+@dataclass(frozen=True, eq=False)
+class Subset(Examples):
+    """The examples of `parent` at the given positions."""
+
     parent: Examples
     positions: Int[np.ndarray, " examples"]
 
@@ -70,6 +86,6 @@ class Subset:
         return self.parent.labels()[self.positions]
 
 
-def spread(examples: Examples, count: int) -> Subset:
-    """At most `count` examples, evenly spaced from the first to the last."""
+def evenly_spaced(examples: Examples, count: int) -> Subset:
+    """Returns at most `count` examples, evenly spaced from the first to the last."""
     return Subset(examples, np.linspace(0, len(examples) - 1, min(count, len(examples))).round().astype(np.int64))

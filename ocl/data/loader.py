@@ -1,123 +1,123 @@
-"""A host's share of each training batch, through Grain."""
+"""Loads one host's rows of each training batch, with Grain."""
 
 import functools
 import itertools
-import multiprocessing
-import os
 import signal
-import threading
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
 from multiprocessing import resource_tracker
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from ocl.config.settings import FINETUNE, Settings
+from ocl.config.settings import Settings
 from ocl.data import augment
-from ocl.data.decode import decode
-from ocl.data.examples import Examples
+from ocl.data.decoding.pixels import PixelFormat
+from ocl.data.decoding.reduced import decode_crop
+from ocl.data.examples import Example, Examples
 from ocl.data.order import AUGMENT, batch_positions, candidates, uniforms
-from ocl.data.reading import Damage, Reader, first_usable
-from ocl.data.reduced import is_reduced, reduced_crop
-from ocl.data.transforms import DRAWS, Pixels, training_crop
-from ocl.errors import OclError
+from ocl.data.reading import Damage, Result, try_read
+from ocl.data.transforms import DRAWS, Pixels
+from ocl.data.workers import become_worker
+from ocl.errors import InputError, OclError
 from ocl.runs.stopping import SIGNALS
 
-# Workers share out pieces of one batch. With whole batches, memory would grow as workers x batch.
+# Each worker loads a piece of a batch. If each loaded whole batches, memory would grow as workers x batch size.
 _PIECE_ROWS = 128
 
 
 class Rows(NamedTuple):
+    """Consecutive rows of a batch, as images, labels and positions."""
+
     images: Shaped[np.ndarray, "rows size size channels"]
     labels: Int[np.ndarray, " rows"]
-    damaged: list[Damage]  # what was met, and replaced
+    indices: Int[np.ndarray, " rows"]  # the positions of the examples that were read, after any substitution
+    damaged: list[Damage]  # the damaged files that were found while loading these rows
+
+
+class BatchSampler:
+    """Chooses the examples of one step's global batch, and substitutes for those that are damaged.
+
+    Attributes:
+        positions: The example of each row, before any substitution.
+        damaged: The damaged files that `read_row` has found.
+    """
+
+    def __init__(self, settings: Settings, step: int, examples: int) -> None:
+        self._settings, self._step, self._examples = settings, step, examples
+        self.positions = batch_positions(settings.seed, step, settings.train.batch_size, examples)
+        self.damaged: list[Damage] = []
+
+    def read_row(self, row: int, read: Callable[[int], Result | Damage]) -> Result:
+        """Applies `read` to the row's example, and then to its substitutes until one is not damaged."""
+        for found in map(read, candidates(self._settings.seed, self._step, row, self.positions, self._examples)):
+            if not isinstance(found, Damage):
+                return found
+            self.damaged.append(found)
+        path, reason = self.damaged[-1]
+        raise InputError(f"Hardly any image of {self._settings.data.source} can be used. {path}: {reason}.")
 
 
 def load_rows(examples: Examples, settings: Settings, step: int, rows: range) -> Rows:
-    """Some rows of the global batch that follows `step` finished steps."""
-    seed, reader = settings.seed, Reader.of(settings.data)
-    positions = batch_positions(seed, step, settings.train.batch_size, len(examples))
-    size, format = settings.input_size, reader.pixels
-    damaged: list[Damage] = []
-    images, labels = np.empty((len(rows), size, size, format.channels), format.dtype), np.empty(len(rows), np.int32)
+    """Reads, crops and augments some rows of the global batch after `step` finished steps."""
+    size, format = settings.input_size, PixelFormat.of(settings.data)
+    images = np.empty((len(rows), size, size, format.channels), format.dtype)
+    labels, indices = np.empty((2, len(rows)), np.int32)
+    sampler = BatchSampler(settings, step, len(examples))
 
-    def crop(draws: Float[np.ndarray, " draws"], image: bytes | np.ndarray) -> Pixels:
-        if is_reduced(settings):
-            return reduced_crop(image, draws, settings, format)
-        return training_crop(format.conform(decode(image)), draws, settings)
+    def read(draws: Float[np.ndarray, " draws"], position: int) -> tuple[Pixels, int, int] | Damage:
+        def convert(example: Example) -> tuple[Pixels, int, int]:
+            return decode_crop(example.image, draws, settings, format), example.label, position
 
-    for at, (row, draws) in enumerate(zip(rows, uniforms(seed, step, rows, DRAWS), strict=True)):
-        read = functools.partial(reader.read_with, functools.partial(crop, draws), examples)
-        images[at], labels[at] = first_usable(
-            read, candidates(seed, step, row, positions, len(examples)), damaged, settings.data
-        )
-    if settings.objective.name == FINETUNE and (magnitude := settings.finetune.rand_augment):
-        for at, draws in enumerate(uniforms(seed, step, rows, augment.DRAWS, AUGMENT)):
+        return try_read(convert, examples, position, settings.data.retry_seconds)
+
+    for at, (row, draws) in enumerate(zip(rows, uniforms(settings.seed, step, rows, DRAWS), strict=True)):
+        images[at], labels[at], indices[at] = sampler.read_row(row, functools.partial(read, draws))
+    if magnitude := settings.traits.rand_augment:
+        for at, draws in enumerate(uniforms(settings.seed, step, rows, augment.DRAWS, AUGMENT)):
             images[at] = augment.rand_augment(images[at], draws, magnitude, format)
-    return Rows(images, labels, damaged)
-
-
-@dataclass(frozen=True)
-class _Pieces:
-    examples: Examples
-    settings: Settings
-    steps: range
-    pieces: list[range]
-
-    def __len__(self) -> int:
-        return len(self.steps) * len(self.pieces)
-
-    def __getitem__(self, number: int) -> Rows | OclError:
-        batch, piece = divmod(number, len(self.pieces))
-        try:
-            return load_rows(self.examples, self.settings, self.steps[batch], self.pieces[piece])
-        except OclError as error:
-            return error  # as a value, because Grain adds its own account to an exception
+    return Rows(images, labels, indices, sampler.damaged)
 
 
 def batches(
     examples: Examples, settings: Settings, steps: range, rows: range, workers: int
 ) -> Generator[Rows, None, None]:
-    """The given rows of the given steps' batches. With no workers, this process does the decoding."""
+    """Yields the given rows of each step's batch. With no workers, this process does the decoding."""
     import grain
 
     pieces = [rows[start : start + _PIECE_ROWS] for start in range(0, len(rows), _PIECE_ROWS)]
-    dataset = grain.MapDataset.source(_Pieces(examples, settings, steps, pieces)).to_iter_dataset(
-        grain.ReadOptions(num_threads=2 if workers else 0, prefetch_buffer_size=2 if workers else 0)
-    )
+
+    def load_piece(number: int) -> Rows | OclError:
+        batch, piece = divmod(number, len(pieces))
+        try:
+            return load_rows(examples, settings, steps[batch], pieces[piece])
+        except OclError as error:
+            return error  # returned and not raised, because Grain adds its own text to an exception
+
+    reading = grain.ReadOptions(num_threads=2 if workers else 0, prefetch_buffer_size=2 if workers else 0)
+    dataset = grain.MapDataset.range(len(steps) * len(pieces)).map(load_piece).to_iter_dataset(reading)
     if workers:
         options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2)
-        dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker)
-        resource_tracker.ensure_running()  # starting it later would clear the mask below
-    # Workers inherit this thread's mask. A scheduler's SIGTERM and a terminal's Ctrl-C reach them too, even
-    # while they start, and they must keep feeding the trainer until it has saved.
+        dataset = dataset.mp_prefetch(options, worker_init_fn=lambda index, count: become_worker())
+        resource_tracker.ensure_running()  # if the tracker started later, it would clear the signal mask below
+    # Workers inherit this thread's signal mask. A scheduler's SIGTERM and a terminal's Ctrl-C also reach the workers,
+    # even while they start. They must ignore those signals, and supply batches until the trainer has saved.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     stream = iter(dataset)
     try:
-        # Grain cannot close a worker that is still starting, so each is heard from before the first batch.
+        # Grain cannot close a worker that is still starting, so the first batch waits for every worker.
         arrivals = itertools.chain(list(itertools.islice(stream, workers)), stream)
         for _ in steps:
             parts = [next(arrivals) for _ in pieces]
             if problems := [part for part in parts if isinstance(part, OclError)]:
                 raise problems[0]
-            images, labels, damaged = zip(*parts, strict=True)
-            yield Rows(np.concatenate(images), np.concatenate(labels), list(itertools.chain(*damaged)))
+            # A worker's piece is in Grain's shared memory, so it is copied even if it is the whole batch.
+            yield _concatenate(parts) if workers or len(parts) > 1 else parts[0]
     finally:
         stream.close()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _start_worker(index: int, count: int) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    for number in SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_leave_with_parent, daemon=True).start()
-
-
-def _leave_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+def _concatenate(parts: list[Rows]) -> Rows:
+    *arrays, damaged = zip(*parts, strict=True)
+    return Rows._make([*map(np.concatenate, arrays), list(itertools.chain(*damaged))])

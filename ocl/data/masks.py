@@ -1,4 +1,4 @@
-"""Segmentation masks: for each file in a folder named `images`, one of the same name in `masks` beside it."""
+"""Segmentation masks. Each file in a folder named `images` has a mask of the same name in `masks` beside it."""
 
 import dataclasses
 from pathlib import Path
@@ -7,26 +7,30 @@ import numpy as np
 from jaxtyping import Bool, Int, Shaped
 from PIL import Image
 
-from ocl.data.decode import decode, open_image, upright
-from ocl.data.pixels import size_of
+from ocl.data.decoding.decode import decode, open_image, upright
+from ocl.data.decoding.pixels import size_of
+from ocl.data.sources.walk import IMAGES, MASKS
 from ocl.data.transforms import EvalCrop
-from ocl.data.walk import IMAGES, MASKS
 from ocl.errors import DamagedError, InputError
 
 SUFFIXES = (".png", ".PNG", ".tif", ".tiff", ".bmp", ".gif")
 
 
 def images_folder(root: Path) -> Path:
-    """ADE20K and others put the splits inside `images`."""
-    return root / IMAGES if (root / IMAGES).is_dir() else root
+    """Returns the folder in `root` that is named `images` in any letter case, or `root` if there is none.
+
+    Sets such as ADE20K keep their splits there. The lower-case name is preferred.
+    """
+    return max((entry for entry in root.glob("*") if entry.name.lower() == IMAGES and entry.is_dir()), default=root)
 
 
 def find_mask(image: Path) -> Path:
+    """Returns the path of an image's mask. Raises `InputError` if the image has none."""
     folder = next((parent for parent in image.parents if parent.name.lower() == IMAGES), None)
     if folder is None:
         raise InputError(f"Segmentation needs folders named images and masks side by side, but {image} is in neither.")
     within = image.relative_to(folder)
-    names = [spelling for name in MASKS for spelling in (name, name.title())]
+    names = [spelling for name in MASKS for spelling in (name, name.title())] + [name.upper() for name in MASKS]
     candidates = (folder.with_name(name) / within.with_suffix(suffix) for name in names for suffix in SUFFIXES)
     if mask := next(filter(Path.is_file, candidates), None):
         return mask
@@ -34,6 +38,7 @@ def find_mask(image: Path) -> Path:
 
 
 def has_mask(image: Path) -> bool:
+    """Returns whether `find_mask` finds a mask for the image."""
     try:
         return bool(find_mask(image))
     except InputError:
@@ -41,13 +46,16 @@ def has_mask(image: Path) -> bool:
 
 
 def read_mask(image: Path, crop: EvalCrop) -> Int[np.ndarray, "size size"]:
-    """The class of each pixel that the evaluation crop shows."""
+    """Returns the class of each pixel within the image's evaluation crop."""
     path = find_mask(image)
     return cropped(classes_in(open_mask(path)[0], path), size_of(decode(image.read_bytes())), crop, path)
 
 
 def open_mask(path: Path) -> tuple[Shaped[np.ndarray, "height width channels"], Bool[np.ndarray, "height width"]]:
-    """Its values, and where any alpha is not zero. A palette's indices are the values, and not its colours."""
+    """Returns a mask's values, and which pixels are not fully transparent.
+
+    The values of a palette image are its indices, and not its colours.
+    """
     try:
         mask = upright(open_image(path.read_bytes()))
         values, colours = np.atleast_3d(np.asarray(mask)), 1 if mask.mode == "LA" else 3
@@ -57,6 +65,7 @@ def open_mask(path: Path) -> tuple[Shaped[np.ndarray, "height width channels"], 
 
 
 def classes_in(values: Shaped[np.ndarray, "height width channels"], path: Path) -> Shaped[np.ndarray, "height width"]:
+    """Returns the class number of each pixel. Raises if the mask has colours instead."""
     if (values != values[..., :1]).any():
         raise InputError(f"{path} has colours. A mask holds a class number for each pixel: grey, or with a palette.")
     return values[..., 0]
@@ -65,7 +74,7 @@ def classes_in(values: Shaped[np.ndarray, "height width channels"], path: Path) 
 def cropped(
     mask: Shaped[np.ndarray, "height width"], sides: tuple[int, int], crop: EvalCrop, path: Path
 ) -> Int[np.ndarray, "size size"]:
-    """The mask of an image with those `sides`, at any scale, as the evaluation crop shows it."""
+    """Resizes a mask to its image's width and height, `sides`, and applies the evaluation crop."""
     (down, across), (width, height) = mask.shape, sides
     if abs(across * height - down * width) > max(width, height):
         raise InputError(f"{path} is {across} x {down}, but its image is {width} x {height}.")

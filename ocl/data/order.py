@@ -1,7 +1,7 @@
-"""The order of examples and the random numbers of a step, from the seed and the step alone.
+"""The data order and the random numbers of a step, which depend only on the seed and the step.
 
-Only the raw output of the bit generator is used: NumPy keeps that the same in every version, which it does
-not promise for `Generator.permutation` and its like.
+Only the raw output of the bit generator is used. NumPy keeps that output the same in every version, which it does not
+promise for methods such as `Generator.permutation`.
 """
 
 import functools
@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float, Int
 
-_ORDER, CROP, AUGMENT, _STAND_IN = range(4)
-_STAND_INS = 200
+_ORDER, CROP, AUGMENT, _SUBSTITUTE = range(4)  # independent streams of random numbers
+_SUBSTITUTES = 200
 
 
 def _bits(seed: int, purpose: int, counter: int) -> np.random.PCG64:
@@ -20,29 +20,27 @@ def _bits(seed: int, purpose: int, counter: int) -> np.random.PCG64:
 
 @functools.lru_cache(maxsize=2)
 def epoch_order(seed: int, epoch: int, examples: int) -> Int[np.ndarray, " examples"]:
-    """A uniformly random permutation, independent of every other seed's and epoch's."""
+    """Returns a uniformly random permutation, which is independent for each seed and epoch."""
     return np.argsort(_bits(seed, _ORDER, epoch).random_raw(examples), kind="stable")
 
 
 def batch_positions(seed: int, step: int, batch_size: int, examples: int) -> Int[np.ndarray, " batch"]:
-    """The examples of the batch that follows `step` finished steps. An epoch drops its last partial batch."""
+    """Returns the examples of the batch after `step` finished steps. An epoch drops its last partial batch."""
     epoch, batch = divmod(step, examples // batch_size)
     return epoch_order(seed, epoch, examples)[batch * batch_size : (batch + 1) * batch_size]
 
 
 def uniforms(seed: int, step: int, rows: range, per_row: int, purpose: int = CROP) -> Float[np.ndarray, "rows per_row"]:
-    """Numbers in [0, 1) for some rows of a step's global batch, whoever asks for them."""
+    """Returns numbers in [0, 1) for some rows of a step's global batch. A row gets the same numbers on any host."""
     bits = _bits(seed, purpose, step).advance(rows.start * per_row)
     return (bits.random_raw((len(rows), per_row)) >> 11) / 2**53
 
 
 def candidates(seed: int, step: int, row: int, batch: Int[np.ndarray, " batch"], examples: int) -> Iterator[int]:
-    """A row's own example, then its stand-ins, which are drawn only if they are needed."""
+    """Yields a row's own example, and then the substitutes to try if that example is damaged.
+
+    Substitutes that are already in the batch come last, because they would be false negatives.
+    """
     yield int(batch[row])
-    yield from stand_ins(seed, step, row, batch, examples)
-
-
-def stand_ins(seed: int, step: int, row: int, batch: Int[np.ndarray, " batch"], examples: int) -> list[int]:
-    """The examples to try in place of a damaged row. Those in the batch come last: they would be false negatives."""
-    drawn = (uniforms(seed, step, range(row, row + 1), _STAND_INS, _STAND_IN)[0] * examples).astype(np.int64)
-    return drawn[np.argsort(np.isin(drawn, batch), kind="stable")].tolist()
+    drawn = (uniforms(seed, step, range(row, row + 1), _SUBSTITUTES, _SUBSTITUTE)[0] * examples).astype(np.int64)
+    yield from drawn[np.argsort(np.isin(drawn, batch), kind="stable")].tolist()

@@ -1,4 +1,4 @@
-"""One pass over a split, in order and with the evaluation crop. Nothing is substituted."""
+"""One pass over a split in order, with the evaluation crop. Damaged files are left out and not substituted."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,10 +13,14 @@ from ocl.data.transforms import EvalCrop, Pixels
 LEFT_OUT = -2  # the label of a row that pads the last batch, or whose file is damaged
 
 
-def whole_images(
+def eval_batches(
     examples: Examples, reader: Reader, crop: EvalCrop, batch_size: int, rows: range | None = None
 ) -> Iterator[Rows]:
-    """Batches of one size, or the given `rows` of each. The next is decoded while the caller works on this one."""
+    """Yields batches of equal size, or only the given `rows` of each batch.
+
+    The next batch is decoded while the caller works on the current one. Padding and damaged files have the label
+    `LEFT_OUT`.
+    """
     rows, starts = rows or range(batch_size), range(0, len(examples), batch_size)
     blank = np.zeros((crop.size, crop.size, reader.pixels.channels), reader.pixels.dtype)
 
@@ -27,6 +31,6 @@ def whole_images(
         return crop(found[0]), found[1], None
 
     stream = in_threads(read, (start + row for start in starts for row in rows), ahead=len(rows))
-    for _ in starts:
+    for start in starts:
         images, labels, damaged = zip(*itertools.islice(stream, len(rows)), strict=True)
-        yield Rows(np.stack(images), np.array(labels, np.int32), list(filter(None, damaged)))
+        yield Rows(np.stack(images), np.array(labels, np.int32), start + np.array(rows), list(filter(None, damaged)))

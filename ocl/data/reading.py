@@ -1,44 +1,48 @@
-"""Reading an example, and telling a damaged file from a file system that is having trouble."""
+"""Reads examples, and tells a damaged file from a temporary failure of the file system."""
 
 import collections
+import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from ocl.config.settings import RETRY_SECONDS, DataSettings
-from ocl.data.decode import decode
+from ocl.data.decoding.decode import decode
+from ocl.data.decoding.pixels import Picture, PixelFormat
 from ocl.data.examples import Example, Examples
-from ocl.data.pixels import Picture, PixelFormat
-from ocl.errors import DamagedError, InputError, MissingError, OclError
+from ocl.errors import DamagedError, MissingError, OclError
+from ocl.runs.stalls import result_unless_stalled
 
-Item = TypeVar("Item")
+Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 _MISSING_SECONDS = 5.0
-_MOST_WAITS = 3
+_MAX_WAITS = 3
+_THREADS = min(32, (os.cpu_count() or 1) + 4)
 _stayed_missing: set[str] = set()
 
 
 class Damage(NamedTuple):
+    """A file that cannot be used, and the reason."""
+
     path: str  # relative to the source
     reason: str
 
 
-def fetch(examples: Examples, position: int, retry_seconds: float = RETRY_SECONDS) -> Example:
-    """Raises `DamagedError` only for what is wrong with this one file. Any other error is tried again."""
+def _read_with_retries(examples: Examples, position: int, retry_seconds: float) -> Example:
+    """Raises `DamagedError` only if this one file is at fault. Any other error is retried."""
     began, pause = time.monotonic(), 0.05
     while True:
         try:
             return examples[position]
         except MissingError:
-            # Once a few have stayed away, files were deleted on purpose, and a wait for each would starve the run.
+            # If several files stay missing, they were deleted on purpose. Waiting for each would starve the run.
             name = examples.name(position)
-            hopeless = name in _stayed_missing or len(_stayed_missing) >= _MOST_WAITS
-            if hopeless or time.monotonic() - began >= min(retry_seconds, _MISSING_SECONDS):
+            give_up = name in _stayed_missing or len(_stayed_missing) >= _MAX_WAITS
+            if give_up or time.monotonic() - began >= min(retry_seconds, _MISSING_SECONDS):
                 _stayed_missing.add(name)
                 raise
         except OSError as error:
@@ -53,49 +57,55 @@ def fetch(examples: Examples, position: int, retry_seconds: float = RETRY_SECOND
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads and decodes whole images in one pixel format."""
+
     pixels: PixelFormat
     retry_seconds: float = RETRY_SECONDS
 
     @classmethod
     def of(cls, data: DataSettings) -> "Reader":
+        """Returns the reader for a run's data settings."""
         return cls(PixelFormat.of(data), data.retry_seconds)
 
     def read(self, examples: Examples, position: int) -> tuple[Picture, int] | Damage:
-        """The whole picture and its label."""
-        return self.read_with(lambda image: self.pixels.conform(decode(image)), examples, position)
+        """Returns the decoded picture and its label, or a `Damage`."""
 
-    def read_with(
-        self, decoder: Callable[[bytes | np.ndarray], Result], examples: Examples, position: int
-    ) -> tuple[Result, int] | Damage:
-        """What `decoder` makes of the file, and its label. Training, evaluation and embedding all read through this."""
-        try:
-            example = fetch(examples, position, self.retry_seconds)
-            return decoder(example.image), example.label
-        except DamagedError as error:
-            return Damage(examples.path(position), str(error))
+        def convert(example: Example) -> tuple[Picture, int]:
+            return self.pixels.conform(decode(example.image)), example.label
+
+        return try_read(convert, examples, position, self.retry_seconds)
 
 
-def first_usable(
-    read: Callable[[int], Result | Damage], positions: Iterable[int], met: list[Damage], data: DataSettings
-) -> Result:
-    """The damaged files on the way are added to `met`."""
-    for found in map(read, positions):
-        if not isinstance(found, Damage):
-            return found
-        met.append(found)
-    raise InputError(f"Hardly any image of {data.source} can be used. {': '.join(met[-1])}.")
-
-
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item], ahead: int = 64) -> Iterator[Result]:
-    """`map`, with at most `ahead` results waiting. Decoders and reads release the interpreter's lock."""
-    pool = ThreadPoolExecutor()
-    pending: collections.deque[Future[Result]] = collections.deque()
+def try_read(
+    convert: Callable[[Example], Result], examples: Examples, position: int, retry_seconds: float = RETRY_SECONDS
+) -> Result | Damage:
+    """Reads an example and applies `convert` to it. Returns a `Damage` if either step finds that it is damaged."""
     try:
+        return convert(_read_with_retries(examples, position, retry_seconds))
+    except DamagedError as error:
+        return Damage(examples.path(position), str(error))
+
+
+def read_all(
+    convert: Callable[[Example], Result], examples: Examples, retry_seconds: float = RETRY_SECONDS
+) -> Iterator[Result | Damage]:
+    """Applies `try_read` to every example on a pool of threads, and yields the results in order."""
+    return in_threads(lambda position: try_read(convert, examples, position, retry_seconds), range(len(examples)))
+
+
+def in_threads(
+    function: Callable[[Argument], Result], items: Iterable[Argument], ahead: int = 64, threads: int | None = None
+) -> Iterator[Result]:
+    """Like `map`, but runs on a pool of threads, at most `ahead` items ahead of the caller.
+
+    Threads help because decoders and file reads release the GIL.
+    """
+    pending: collections.deque[AsyncResult[Result]] = collections.deque()
+    # This pool has daemon threads. Python would wait at exit for a ThreadPoolExecutor that is stuck in a read.
+    with ThreadPool(threads or _THREADS, lambda: setattr(threading.current_thread(), "name", "ThreadPool")) as pool:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(pool.apply_async(function, (item,)))
             if len(pending) > ahead:
-                yield pending.popleft().result()
+                yield result_unless_stalled(pending.popleft())
         while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+            yield result_unless_stalled(pending.popleft())

@@ -1,5 +1,9 @@
-"""A set that is small enough to be decoded once and kept on the devices, and each step's rows of it."""
+"""`data.on_device`: a small set is decoded once and kept on the devices.
 
+Every image is stored on a canvas of one size, which is the largest width and height in a sample of the set.
+"""
+
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,38 +11,47 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from ocl.config.settings import FINETUNE, Settings
-from ocl.data.examples import Examples, spread
-from ocl.data.order import batch_positions, candidates, uniforms
-from ocl.data.pixels import as_raster, size_of
-from ocl.data.reading import Damage, Reader, first_usable, in_threads
+from ocl.config.settings import Settings
+from ocl.data.decoding.pixels import PixelFormat, as_raster, size_of
+from ocl.data.examples import Examples, evenly_spaced
+from ocl.data.loader import BatchSampler
+from ocl.data.order import uniforms
+from ocl.data.reading import Damage, Reader, in_threads
 from ocl.data.survey import SAMPLE
 from ocl.data.transforms import DRAWS, resize
 from ocl.errors import InputError
 
-_CHOSEN_GIB, _LIMIT_GIB = 2, 32
+_AUTOMATIC_GIB, _LIMIT_GIB = 2, 32
+# Choosing `data.on_device`, planning and loading all need the canvas, and finding it means decoding a sample.
+_canvases = weakref.WeakKeyDictionary[Examples, dict[PixelFormat, tuple[int, int]]]()
 
 
 class Decoded(NamedTuple):
+    """Every image of a set, decoded into one array."""
+
     images: Shaped[np.ndarray, "examples height width channels"]  # each in the top left corner of its canvas
-    sides: Float[np.ndarray, "examples 2"]  # its own width and height
+    sides: Float[np.ndarray, "examples 2"]  # each image's own width and height
     labels: Int[np.ndarray, " examples"]
 
 
-class Picks(NamedTuple):
+class RowSelection(NamedTuple):
+    """The examples and the random crops of some rows of a batch."""
+
     positions: Int[np.ndarray, " rows"]
-    draws: Float[np.ndarray, "rows draws"]  # those that the host's crops would use
+    draws: Float[np.ndarray, "rows draws"]  # the random numbers that the host's crops would use
 
 
 @dataclass(frozen=True)
 class ResidentSet:
+    """A decoded set, with its damaged files by position."""
+
     settings: Settings
     decoded: Decoded
     damaged: dict[int, Damage]
 
     @classmethod
     def load(cls, examples: Examples, settings: Settings, tick: Callable[[], None]) -> "ResidentSet":
-        """An image that is larger than any in the sample is shrunk to fit, so that it cannot enlarge all the rest."""
+        """Decodes every example, and calls `tick` after each. An image that exceeds the canvas is shrunk to fit."""
         reader, count, (width, height) = Reader.of(settings.data), len(examples), _required_canvas(examples, settings)
         images = np.zeros((count, height, width, reader.pixels.channels), reader.pixels.dtype)
         decoded, damaged = Decoded(images, np.ones((count, 2), np.float32), np.zeros(count, np.int32)), {}
@@ -59,23 +72,21 @@ class ResidentSet:
             tick()
         return cls(settings, decoded, damaged)
 
-    def picks(self, step: int, rows: range) -> tuple[Picks, list[Damage]]:
-        """The examples and crops that the loader gives these rows, with the same stand-ins for damaged files."""
-        seed, count = self.settings.seed, len(self.decoded.labels)
-        batch = batch_positions(seed, step, self.settings.train.batch_size, count)
-        positions = batch[rows.start : rows.stop].astype(np.int32)
-        met: list[Damage] = []
+    def picks(self, step: int, rows: range) -> tuple[RowSelection, list[Damage]]:
+        """Returns the examples and crops that `load_rows` gives these rows, and the damaged files on the way."""
+        sampler = BatchSampler(self.settings, step, len(self.decoded.labels))
+        positions = sampler.positions[rows.start : rows.stop].astype(np.int32)
         for index in np.flatnonzero(np.isin(positions, list(self.damaged))):
-            tried = candidates(seed, step, rows[index], batch, count)
-            positions[index] = first_usable(lambda at: self.damaged.get(at, at), tried, met, self.settings.data)
-        return Picks(positions, uniforms(seed, step, rows, DRAWS).astype(np.float32)), met
+            positions[index] = sampler.read_row(rows[index], lambda position: self.damaged.get(position, position))
+        draws = uniforms(self.settings.seed, step, rows, DRAWS).astype(np.float32)
+        return RowSelection(positions, draws), sampler.damaged
 
 
 def choose_on_device(examples: Examples, settings: Settings, accelerated: bool) -> bool:
-    """`data.on_device`, checked or chosen. On a CPU it would save nothing."""
-    needs_host = settings.objective.name == FINETUNE and settings.finetune.rand_augment > 0
+    """Checks `data.on_device` if it is set, and otherwise chooses it. It is never chosen on a CPU."""
+    needs_host = settings.traits.rand_augment > 0
     if settings.data.on_device is None:
-        return accelerated and not needs_host and _canvas(examples, settings, _CHOSEN_GIB) is not None
+        return accelerated and not needs_host and _canvas(examples, settings, _AUTOMATIC_GIB) is not None
     if settings.data.on_device:
         if needs_host:
             raise InputError("RandAugment runs on the host, so data.on_device needs finetune.rand_augment=0.")
@@ -84,8 +95,12 @@ def choose_on_device(examples: Examples, settings: Settings, accelerated: bool) 
 
 
 def resident_bytes(examples: Examples, settings: Settings) -> int:
-    width, height = _required_canvas(examples, settings)
-    return width * height * _bytes_a_place(examples, settings)
+    """Returns the memory that the decoded set takes on each device."""
+    return _decoded_bytes(examples, PixelFormat.of(settings.data), _required_canvas(examples, settings))
+
+
+def _decoded_bytes(examples: Examples, pixels: PixelFormat, canvas: tuple[int, int]) -> int:
+    return len(examples) * canvas[0] * canvas[1] * pixels.channels * np.dtype(pixels.dtype).itemsize
 
 
 def _required_canvas(examples: Examples, settings: Settings) -> tuple[int, int]:
@@ -93,21 +108,21 @@ def _required_canvas(examples: Examples, settings: Settings) -> tuple[int, int]:
         return canvas
     raise InputError(
         f"Decoded, {settings.data.source} takes more than the {_LIMIT_GIB} GiB that data.on_device allows. Leave that "
-        "unset, or make the images smaller with `ocl data pack`."
+        "setting unset, or make the images smaller with `ocl data pack`."
     )
 
 
-def _canvas(examples: Examples, settings: Settings, most_gib: int) -> tuple[int, int] | None:
-    """The largest width and height in a sample, unless the set would take too much memory at that size."""
-    reader, sample, width, height = Reader.of(settings.data), spread(examples, SAMPLE), 1, 1
-    for found in in_threads(lambda position: reader.read(sample, position), range(len(sample)), ahead=8):
-        if not isinstance(found, Damage):
-            width, height = map(max, (width, height), size_of(found[0]))
-        if width * height * _bytes_a_place(examples, settings) > most_gib * 2**30:
-            return None
-    return width, height
-
-
-def _bytes_a_place(examples: Examples, settings: Settings) -> int:
-    pixels = Reader.of(settings.data).pixels
-    return len(examples) * pixels.channels * np.dtype(pixels.dtype).itemsize
+def _canvas(examples: Examples, settings: Settings, max_gib: int) -> tuple[int, int] | None:
+    """Returns the largest width and height in a sample, or None if the set would take over `max_gib` at that size."""
+    reader, sample = Reader.of(settings.data), evenly_spaced(examples, SAMPLE)
+    known = _canvases.setdefault(examples, {})
+    canvas = known.get(reader.pixels, (1, 1))
+    if reader.pixels not in known:
+        for found in in_threads(lambda position: reader.read(sample, position), range(len(sample)), ahead=8):
+            if not isinstance(found, Damage):
+                width, height = size_of(found[0])
+                canvas = max(canvas[0], width), max(canvas[1], height)
+            if _decoded_bytes(examples, reader.pixels, canvas) > max_gib * 2**30:
+                return None
+        known[reader.pixels] = canvas
+    return canvas if _decoded_bytes(examples, reader.pixels, canvas) <= max_gib * 2**30 else None

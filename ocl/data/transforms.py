@@ -8,10 +8,10 @@ from jaxtyping import Float, Shaped
 from PIL import Image
 
 from ocl.config.settings import DataSettings, Settings
-from ocl.data.pixels import Picture, as_raster, size_of
+from ocl.data.decoding.pixels import Picture, as_raster, size_of
 
 Pixels = Shaped[np.ndarray, "size size channels"]
-Box = tuple[int, int, int, int]
+Box = tuple[int, int, int, int]  # left, top, right and bottom
 
 _TRIES = 10
 MAX_ASPECT = 4 / 3
@@ -21,21 +21,23 @@ DRAWS = 3 + 2 * _TRIES  # the flip, the corner, and an area and an aspect for ea
 
 @dataclass(frozen=True)
 class EvalCrop:
-    """Resizes the short side to `size / fraction`, and takes the central square of `size`."""
+    """The evaluation crop: resizes the short side to `size / fraction`, and takes the central square of `size`."""
 
     size: int
     fraction: float
-    # What imported models may declare instead:
+    # Imported models may declare other values for the fields below.
     filter: str = "bicubic"
-    squash: bool = False  # resize both sides
-    round_down: bool = False  # an odd margin is halved as transformers does it, and not as torchvision does
+    squash: bool = False  # resize both sides to that length, ignoring the aspect ratio
+    round_down: bool = False  # halve an odd margin as transformers does, instead of as torchvision does
 
     @classmethod
     def of(cls, data: DataSettings) -> "EvalCrop":
+        """Returns the evaluation crop of a run."""
         return cls(data.image_size, data.eval_crop_fraction)
 
     @property
     def resized(self) -> int:
+        """The length of the short side before the crop."""
         return math.floor(self.size / self.fraction)
 
     def __call__(self, picture: Picture) -> Pixels:
@@ -54,7 +56,7 @@ class EvalCrop:
 
 
 def training_crop(picture: Picture, draws: Float[np.ndarray, " draws"], settings: Settings) -> Pixels:
-    """A random resized crop and a flip. Without `data.crop`, the largest central square."""
+    """Applies a random resized crop and a flip. Without `data.crop`, it takes the largest central square."""
     size = settings.input_size
     if settings.data.crop:
         box = training_box(*size_of(picture), draws, settings)
@@ -65,8 +67,11 @@ def training_crop(picture: Picture, draws: Float[np.ndarray, " draws"], settings
 
 
 def training_box(width: int, height: int, draws: Float[np.ndarray, " draws"], settings: Settings) -> Box:
-    """The part of an image that the step gets. To crop each view itself, it gets a square as large as there is."""
-    if settings.data.crop and not settings.crops_each_view:
+    """Returns the part of an image that the training step receives.
+
+    If the objective crops each view itself, this is the largest square that fits.
+    """
+    if settings.data.crop and not settings.traits.crops_in_step:
         return random_box(width, height, settings.data.crop_min_area, draws[1:])
     side, (x, y) = min(width, height), draws[1:3].tolist() if settings.data.crop else (0.5, 0.5)
     left, top = int(x * (width - side + 1)), int(y * (height - side + 1))
@@ -74,11 +79,16 @@ def training_box(width: int, height: int, draws: Float[np.ndarray, " draws"], se
 
 
 def is_flipped(draws: Float[np.ndarray, " draws"], settings: Settings) -> bool:
-    return settings.data.flip and not settings.crops_each_view and bool(draws[0] < 0.5)
+    """Returns whether the loader mirrors the image that has these random draws."""
+    return settings.data.flip and not settings.traits.crops_in_step and bool(draws[0] < 0.5)
 
 
 def random_box(width: int, height: int, min_area: float, draws: Float[np.ndarray, " draws"]) -> Box:
-    """The first box of random area and aspect that fits, or else the largest central one of allowed aspect."""
+    """Samples a box as torchvision's RandomResizedCrop does.
+
+    It returns the first box of random area and aspect ratio that fits. If none fits, it returns the largest central box
+    with an allowed aspect ratio.
+    """
     x, y, *tries = draws.tolist()
     for area_draw, aspect_draw in zip(tries[::2], tries[1::2], strict=True):
         area = width * height * (min_area + (1 - min_area) * area_draw)
@@ -94,7 +104,7 @@ def random_box(width: int, height: int, min_area: float, draws: Float[np.ndarray
 
 
 def resize(picture: Picture, width: int, height: int, filter: str) -> Picture:
-    """With Pillow's antialiased filters. An array is resized a band at a time, in float32."""
+    """Resizes with one of Pillow's antialiased filters. An array is resized one band at a time, in float32."""
     size, resample = (width, height), Image.Resampling[filter.upper()]
     if isinstance(picture, Image.Image):
         return picture.resize(size, resample)

@@ -1,1 +1,1 @@
-"""Trained encoders, outside the runs that made them."""
+"""Finding, loading and exporting trained encoders."""

@@ -1,19 +1,19 @@
-"""An export's model card."""
+"""The model card of an export."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 from ocl import __version__
-from ocl.config.settings import SPECS
-from ocl.data.pixels import PICTURE
+from ocl.config.settings import affects_result
+from ocl.data.decoding.pixels import PICTURE
 from ocl.encoders.layouts.base import Layout
 from ocl.encoders.model import Model
 from ocl.runs import scores
 from ocl.runs.console import cost_in_words, counted
-from ocl.runs.files import read_rows
-from ocl.runs.folder import Record
+from ocl.runs.folder import RunMetadata
 from ocl.runs.ledger import read as read_ledger
+from ocl.runs.metrics import read_metrics
 
 MARK = "Exported by ocl"
 _NORM_OF_MEAN = (
@@ -21,50 +21,51 @@ _NORM_OF_MEAN = (
     "For the features that its classifier read, apply that norm to the mean of the last block's patches."
 )
 _SOAP = (
-    "`soap` is one linear layer that takes positional components out. It applies to any token after the last norm. "
+    "`soap` is a linear layer that removes positional components. It applies to any token after the last norm. "
     "ocl's own commands apply it only when its file is given to `--soap`."
 )
+_PUBLIC_NAME = re.compile(r"(hf|tfds):\w[\w.:@/-]*")
 _PROTOCOLS = {"knn": "kNN", "linear": "linear probe", "segment": "patch kNN", "classifier": "its own head"}
 
 
-def model_card(model: Model, layout: Layout, path: Path) -> str:
-    shape, record = model.shape, model.run.record() if model.run else None
+def model_card(model: Model, layout: Layout, name: str) -> str:
+    """Returns the Markdown card of the export whose folder or file is called `name`. It holds no local path."""
+    vit, metadata = model.shape, model.run.metadata() if model.run else None
     kind = f"classifier of {len(model.classes):,} classes" if model.classes else "encoder"
     task = "image-classification" if model.classes else "image-feature-extraction"
     parts = [
         f"---\nlibrary_name: {layout.needs}\npipeline_tag: {task}\ntags: [ocl, vit]\n---",
         f"# ViT {kind}",
-        f"{MARK} {__version__}. Width {shape.width}, depth {shape.depth}, {counted(shape.heads, 'head')} and "
-        f"{shape.parameters:,} parameters. It takes {shape.image_size} px images ({model.pixels}) in patches of "
-        f"{shape.patch_size}.",
+        f"{MARK} {__version__}. It has width {vit.width}, depth {vit.depth}, {counted(vit.heads, 'head')} and "
+        f"{vit.parameters:,} parameters. It takes {vit.image_size} px images ({model.pixels}) in patches of "
+        f"{vit.patch_size}.",
         "## Loading",
-        "These lines need neither JAX nor ocl. Change the path if the export has moved.",
-        _fenced("\n".join(usage_lines(model, layout, path))),
-        *[_NORM_OF_MEAN] * model.norm_of_mean,
-        *[_SOAP] * (model.soap is not None),
+        f"These lines need neither JAX nor ocl. Run them in the folder that holds {_code(name)}, or change the path.",
+        "\n".join(["```python", *usage_lines(model, layout, Path(name)), "```"]),
+        _NORM_OF_MEAN if model.norm_of_mean else "",
+        _SOAP if model.soap is not None else "",
         "## Training",
-        _training(model, record),
+        _training(model, metadata),
         "## Cost",
-        f"{cost_in_words(model.cost)}, with any ocl run that it started from." if model.cost else "Unknown.",
+        f"{cost_in_words(model.cost)}, including any ocl run that it started from." if model.cost else "Unknown.",
         "## Scores",
-        _scores(model),
+        _scores(model, metadata),
     ]
-    if record:
-        listed = [(key, value) for key, value in record.settings.used().items() if SPECS[key].kind != "free"]
-        rows = [(_code(key), _code(_short(value) if key == "init" else value)) for key, value in listed]
+    if metadata:
+        rows = [(_code(key), _code(value)) for key, value in metadata.settings.used().items() if affects_result(key)]
         parts += ["## Recipe", _table(("Setting", "Value"), rows)]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def usage_lines(model: Model, layout: Layout, path: Path) -> list[str]:
-    """From an image file to features."""
+    """Returns the Python lines that go from an image file to features or logits."""
     pixels, crop = model.pixels, model.crop
     (library, *loading), output = layout.program(model, path)
     if pixels.kind == PICTURE:
         imports = ["import torch", library, "from PIL import Image, ImageOps"]
         mode = "L" if pixels.channels == 1 else "RGB"
         reading = [
-            f"# An 8-bit picture. Scale a deeper one so that {pixels.white or 65535:g} is white.",
+            f"# These lines read an 8-bit picture. Scale a deeper picture so that {pixels.white or 65535:g} is white.",
             "image = ImageOps.exif_transpose(Image.open('image.jpg')).convert('RGBA')",
             f"image = Image.alpha_composite(Image.new('RGBA', image.size, 'white'), image).convert({mode!r})",
             "pixels = transform(image)",
@@ -89,46 +90,43 @@ def usage_lines(model: Model, layout: Layout, path: Path) -> list[str]:
     return [*imports, "", *loading, "", *reading, *running]
 
 
-def _training(model: Model, record: Record | None) -> str:
-    if record is None:
-        return f"Converted from {_code(_short(model.name))}, whose own card and licence apply."
-    settings, steps = record.settings, record.schedule.steps
-    how = {"finetune": "Fine-tuned", "linear": "Given a linear head"}.get(settings.objective.name, "Pretrained")
-    origin = f" It started from {_code(_short(record.parent.path))}." if record.parent else ""
+def _training(model: Model, metadata: RunMetadata | None) -> str:
+    if metadata is None:
+        return f"Converted from {_code(model.name)}, whose own card and licence apply."
+    settings, schedule = metadata.settings, metadata.schedule
+    supervision = "Fine-tuned" if settings.traits.trains_encoder else "Given a linear head"
+    how = supervision if settings.supervised else "Pretrained"
+    origin = f" It started from {_code(metadata.parent.path)}." if metadata.parent else ""
     return (
-        f"{how} (objective {_code(settings.objective.name)}) on {counted(record.schedule.examples, 'image')} of "
-        f"{_code(_short(settings.data.source))}, split {_code(settings.data.split)}. This is step {model.step:,} of "
-        f"{steps:,}, at batch {settings.train.batch_size:,}.{origin}"
+        f"{how} (objective {_code(settings.flat()['objective.name'])}) on {counted(schedule.examples, 'image')} of "
+        f"{_code(settings.data.source)}, split {_code(settings.data.split)}. This is step {model.step:,} of "
+        f"{schedule.steps:,}, at batch {settings.train.batch_size:,}.{origin}"
     )
 
 
-def _scores(model: Model) -> str:
-    if model.run is None or model.step is None:
-        return "None was measured on this export."
-    kept = [result for result in scores.kept(model.run, model.step) if not result.get("includes_training_images")]
+def _scores(model: Model, metadata: RunMetadata | None) -> str:
+    """Returns a table of the scores from `ocl eval` and from the run's monitor, at the model's step."""
+    if model.run is None or metadata is None:
+        return "No score was measured on this export."
+    kept = [result for result in scores.saved(model.run, model.step) if not result.get("includes_training_images")]
     rows = [_score_row(result) for result in kept if model.classes or result["protocol"] != "classifier"]
-    record, attempts = model.run.record(), read_ledger(model.run)
-    assert record is not None
-    source = _code(_short(record.settings.eval.source or record.settings.data.source))
+    source, attempts = _code(metadata.settings.eval.source or metadata.settings.data.source), read_ledger(model.run)
     where = f"{source}, split {_code(attempts[-1].scored_split)}" if attempts else source
-    for row in read_rows(model.run.metrics):
-        if row["step"] == model.step and "linear_top1" in row:
-            rows += [
-                (_PROTOCOLS[name], where, *_figures(scores.logged(row, f"{name}_top1"))) for name in ("knn", "linear")
-            ]
-        elif row["step"] == model.step and "knn_top1" in row:
+    for row in (row for row in read_metrics(model.run) if row["step"] == model.step):
+        columns = {"knn": "knn_top1", "linear": "linear_top1"} if "linear_top1" in row else {}
+        columns |= {"classifier": "top1"} if "top1" in row and model.classes else {}
+        if "knn_top1" in row and "knn" not in columns:
             rows.append(("kNN while training, on a sample", where, f"{row['knn_top1']:.1f}% top-1", "", ""))
-        if row["step"] == model.step and "top1" in row and model.classes:
-            rows.append((_PROTOCOLS["classifier"], where, *_figures(scores.logged(row, "top1"))))
+        rows += [(_PROTOCOLS[name], where, *_figures(scores.logged(row, key))) for name, key in columns.items()]
     header = ("Protocol", "Data", "Score", "95% interval", "Images")
-    return _table(header, rows) if rows else "None was measured at this step."
+    return _table(header, rows) if rows else "No score was measured at this step."
 
 
 def _score_row(result: dict[str, Any]) -> tuple[str, ...]:
     few = f", {result['labels_per_class']} labels a class" if result.get("labels_per_class") else ""
-    soap = ", with SOAP" * result.get("soap", False)
+    soap = ", with SOAP" if result.get("soap") else ""
     how = f"{_PROTOCOLS[result['protocol']]} ({result['capacity']['features']}, {result['image_size']} px{few}{soap})"
-    return how, f"{_code(_short(result['data']))}, split {_code(_short(result['split']))}", *_figures(result)
+    return how, f"{_code(result['data'])}, split {_code(result['split'])}", *_figures(result)
 
 
 def _figures(result: dict[str, Any]) -> tuple[str, str, str]:
@@ -136,20 +134,22 @@ def _figures(result: dict[str, Any]) -> tuple[str, str, str]:
     return score, "{:.1f} to {:.1f}".format(*result["interval"]), f"{result['examples']:,}"
 
 
-def _short(name: str) -> str:
-    """A card gets published, and the folders above a path are nobody else's business."""
-    return name if name.startswith(("hf:", "tfds:")) else Path(name).name or name
+def _without_folders(value: object) -> object:
+    """Reduces each path in a value to its last part, such as `file.py:Name`. Public names stay whole.
+
+    Any text with a slash counts as a path, because a user's own objective may keep a path in any of its settings.
+    """
+    if isinstance(value, list | tuple):
+        return tuple(map(_without_folders, value))
+    is_path = isinstance(value, str | Path) and "/" in str(value) and not _PUBLIC_NAME.fullmatch(str(value))
+    return Path(str(value)).name or "." if is_path else value
 
 
 def _code(value: object) -> str:
-    """A code span, which shows any text as it is."""
-    text = " ".join(str(value).split()).replace("|", "\\|")
+    """Returns a value as a Markdown code span, without its folders. Every name and setting goes through here."""
+    text = " ".join(str(_without_folders(value)).split()).replace("|", "\\|")
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
-
-
-def _fenced(code: str) -> str:
-    return f"```python\n{code}\n```"
 
 
 def _table(header: tuple[str, ...], rows: list[Any]) -> str:

@@ -1,8 +1,8 @@
-"""Writing a model in one of PyTorch's layouts, and loading it back to check it."""
+"""`ocl export`: writes a model in one of PyTorch's layouts, and loads it back to check it."""
 
 import contextlib
+import dataclasses
 import importlib.util
-import os
 import shutil
 import signal
 import tempfile
@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from ocl.config.settings import NORM_EPSILON
-from ocl.data.pixels import PICTURE
+from ocl.data.decoding.pixels import PICTURE
 from ocl.encoders.card import MARK, model_card
 from ocl.encoders.find import find_model
 from ocl.encoders.layouts import LAYOUTS
-from ocl.encoders.layouts.base import CONFIG, NOTE, Layout
+from ocl.encoders.layouts.base import CONFIG, Layout
+from ocl.encoders.layouts.metadata import METADATA_KEY
 from ocl.encoders.layouts.transformers import PROCESSOR
 from ocl.encoders.load import Encoder, with_weights
 from ocl.encoders.model import Model
@@ -26,8 +27,9 @@ from ocl.encoders.tensors import import_torch
 from ocl.errors import InputError, OclError, suggestion
 from ocl.runs.console import log
 from ocl.runs.files import read_json
+from ocl.runs.stopping import handling_signals
 
-_TOLERANCE = 1e-3  # of the largest feature: far above rounding, and far below any misplaced weight
+_TOLERANCE = 1e-3  # Relative to the largest feature. Rounding stays far below it, and a misplaced weight far above.
 _CARD = "README.md"
 
 
@@ -40,36 +42,42 @@ def export(
     image_size: int | None = None,
     soap: Path | None = None,
 ) -> dict[str, Any]:
+    """Writes an encoder and its model card, and returns what `ocl export --json` prints. Any thread may call it.
+
+    Args:
+        encoder: A run folder, `DIR@STEP`, an export, a file of weights or `hf:OWNER/NAME`.
+        to: The layout: `timm`, `transformers` or `mae`.
+        out: The folder to write, or for `mae` the .pth file.
+        with_head: Whether to keep a fine-tuned model's classifier.
+        overwrite: Whether to replace an earlier export.
+        image_size: The image size to export for, if it is not the model's own.
+        soap: A file that `ocl analyze soap` wrote. Its projection is exported with the model.
+    """
     if to not in LAYOUTS:
         raise InputError(f"--to must be one of {', '.join(LAYOUTS)}, but is {to!r}.{suggestion(to, LAYOUTS)}")
     layout, out = LAYOUTS[to], out.expanduser().resolve()
     card = out / _CARD if layout.is_folder else out.with_name(f"{out.stem}.md")
-    _check_place(layout, out, card, overwrite)
+    _check_destination(layout, out, card, overwrite)
     model = find_model(encoder)
     if with_head and not model.classes:
         raise InputError(f"--with-head was given, but {encoder} has no classifier. `ocl finetune` trains one.")
     if with_head and soap:
-        raise InputError(
-            "--soap does not go with --with-head: the classifier expects the features that it learnt from."
-        )
+        raise InputError("--soap does not go with --with-head: the classifier was trained on unprojected features.")
     model = with_soap(with_weights(model), soap).at_size(image_size)
-    model = model if with_head else model.without_head()
+    model.warn_of_unused_soap()
+    model = dataclasses.replace(model if with_head else model.without_head(), soap_file=None)
     if to != "transformers" and model.shape.norm_epsilon != NORM_EPSILON:
-        log.warning(
-            "This layout cannot hold the model's LayerNorm epsilon (%g). Load it with the card's line, which sets it.",
-            model.shape.norm_epsilon,
-        )
+        message = "This layout cannot hold the model's LayerNorm epsilon (%g). The model card's loading line sets it."
+        log.warning(message, model.shape.norm_epsilon)
     try:
-        with _scratch_near(out) as scratch:
-            folder = Path(scratch) / "export"
-            folder.mkdir()
+        with _scratch_folder(out) as folder:
             draft = folder if layout.is_folder else folder / out.name
             layout.write(model, draft)
             if model.soap is not None:
                 layout.soap_file(draft).write_bytes(as_file(model.soap, model))
             difference = _difference(model, layout, draft)
-            (folder / card.name).write_text(model_card(model, layout, out), errors="backslashreplace")
-            _put_in_place(folder, out, layout)
+            (folder / card.name).write_text(model_card(model, layout, out.name), errors="backslashreplace")
+            _move_into_place(folder, out, layout)
     except (PermissionError, NotADirectoryError) as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
     return {
@@ -86,23 +94,27 @@ def export(
 
 
 @contextlib.contextmanager
-def _scratch_near(out: Path) -> Iterator[str]:
-    """In the nearest folder that exists, so that a failure leaves no new one behind. SIGTERM removes it too."""
-    with tempfile.TemporaryDirectory(prefix=".ocl-export-", dir=next(filter(Path.exists, out.parents))) as scratch:
+def _scratch_folder(out: Path) -> Iterator[Path]:
+    """Yields an empty folder inside the nearest existing parent of `out`, so a failed export leaves no new folder.
 
-        def leave(number: int, frame: object) -> None:
-            shutil.rmtree(scratch, ignore_errors=True)
-            os._exit(128 + number)
+    If SIGTERM would end the process, the folder is removed first. A program's own handler is left alone.
+    """
+    with contextlib.ExitStack() as stack:
+        parent = next(filter(Path.exists, out.parents))
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".ocl-export-", dir=parent))
 
-        before = signal.signal(signal.SIGTERM, leave)
-        try:
-            yield scratch
-        finally:
-            signal.signal(signal.SIGTERM, before)
+        def on_sigterm(number: int, frame: object) -> None:
+            stack.close()  # This restores the default handler and removes the folder.
+            signal.raise_signal(number)
+
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.enter_context(handling_signals([signal.SIGTERM], on_sigterm))
+        (folder := Path(scratch, "export")).mkdir()  # The temporary folder itself is private to its owner.
+        yield folder
 
 
-def _check_place(layout: Layout, out: Path, card: Path, overwrite: bool) -> None:
-    """Even on request, only an earlier export is replaced."""
+def _check_destination(layout: Layout, out: Path, card: Path, overwrite: bool) -> None:
+    """Raises `InputError` unless `out` is free, or holds an earlier export that may be overwritten."""
     if not layout.is_folder and (out.suffix.lower() not in (".pth", ".pt") or out.is_dir()):
         raise InputError(f"--to mae writes one file, so --out must end in .pth, but is {out}.")
     if layout.is_folder and out.is_file():
@@ -113,7 +125,7 @@ def _check_place(layout: Layout, out: Path, card: Path, overwrite: bool) -> None
         return
     if layout.is_folder:
         config = read_json(out / CONFIG)
-        if not (isinstance(config, dict) and NOTE in config):
+        if not (isinstance(config, dict) and METADATA_KEY in config):
             raise InputError(f"{out} holds something other than an export of ocl's. Choose a new or empty folder.")
     elif card.exists() and MARK.encode() not in card.read_bytes():
         raise InputError(f"The model card would replace {card}, which ocl did not write. Choose another --out.")
@@ -121,28 +133,29 @@ def _check_place(layout: Layout, out: Path, card: Path, overwrite: bool) -> None
         raise InputError(f"{next(filter(Path.exists, files))} already exists. Add --overwrite to replace it.")
 
 
-def _put_in_place(draft: Path, out: Path, layout: Layout) -> None:
-    """Other files in an earlier export's folder, such as a licence or .git, stay."""
-    folder = out if layout.is_folder else out.parent
-    if layout.is_folder and not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft.rename(folder)
+def _move_into_place(draft: Path, out: Path, layout: Layout) -> None:
+    """Moves the finished files to `out`. Other files in an earlier export's folder, such as a licence, are kept."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if layout.is_folder and not out.exists():
+        draft.rename(out)
         return
-    folder.mkdir(parents=True, exist_ok=True)
     if layout.is_folder:
-        (folder / PROCESSOR).unlink(missing_ok=True)
+        (out / PROCESSOR).unlink(missing_ok=True)
     layout.soap_file(out).unlink(missing_ok=True)
     for file in list(draft.iterdir()):
-        shutil.move(file, folder / file.name)
+        shutil.move(file, (out if layout.is_folder else out.parent) / file.name)
 
 
 def _difference(model: Model, layout: Layout, path: Path) -> float | None:
-    """Runs the card's loading lines, and compares that model with ours on noise. None without the libraries."""
+    """Runs the card's loading lines, and returns how far that model's output on noise is from ocl's.
+
+    Returns None if the libraries are not installed. Raises `OclError` if the difference is more than rounding.
+    """
     if not all(importlib.util.find_spec(name) for name in ("torch", "torchvision", layout.needs)):
-        log.info("Without PyTorch and %s here, the export is not loaded back.", layout.needs)
+        log.info("The export is not loaded back to check it, because PyTorch or %s is not installed.", layout.needs)
         return None
-    torch, shape, pixels = import_torch("The check"), model.shape, model.pixels
-    noise = np.random.default_rng(0).uniform(-1, 1, (2, shape.image_size, shape.image_size, shape.channels))
+    torch, vit, pixels = import_torch("The check"), model.shape, model.pixels
+    noise = np.random.default_rng(0).uniform(-1, 1, (2, vit.image_size, vit.image_size, vit.channels))
     values = (pixels.mean + noise * pixels.std).astype(np.float32)
     values = values.clip(0, 1) if pixels.kind == PICTURE else values
     ours = Encoder(model).run(values, model.pool)
@@ -154,5 +167,5 @@ def _difference(model: Model, layout: Layout, path: Path) -> float | None:
         exec("\n".join([*lines, f"theirs = {output}"]), scope)
     difference = float(np.abs(scope["theirs"].numpy() - ours).max() / np.abs(ours).max())
     if not difference <= _TOLERANCE:
-        raise OclError(f"In {layout.needs}, the export's features differ from ocl's by {difference:.2g}: not written.")
+        raise OclError(f"Nothing was written: in {layout.needs}, the features differ from ocl's by {difference:.2g}.")
     return difference

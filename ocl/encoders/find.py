@@ -1,4 +1,4 @@
-"""From an ENCODER argument to its model, without JAX."""
+"""Finds the model that an ENCODER argument names. Nothing here needs JAX."""
 
 import dataclasses
 import os
@@ -7,8 +7,6 @@ from pathlib import Path
 from ocl.encoders import hub
 from ocl.encoders.layouts import LAYOUTS
 from ocl.encoders.layouts.base import CONFIG, Layout
-from ocl.encoders.layouts.timm import Timm
-from ocl.encoders.layouts.transformers import Transformers
 from ocl.encoders.model import Model
 from ocl.encoders.names import UnsupportedError
 from ocl.encoders.tensors import SAFETENSORS
@@ -21,7 +19,11 @@ _KINDS = "a run folder, DIR@STEP, an export, a .pth or .safetensors file, or hf:
 
 
 def find_model(encoder: str | os.PathLike[str], heads: int | None = None) -> Model:
-    """A run's model comes without its weights. `heads` is for a file that does not say how many it has."""
+    """Returns the model that `encoder` names.
+
+    A run's model comes without its weights. `heads` is the number of attention heads, for a file that does not record
+    it.
+    """
     name = str(encoder)
     try:
         if name.startswith(hub.PREFIX):
@@ -45,14 +47,15 @@ def find_model(encoder: str | os.PathLike[str], heads: int | None = None) -> Mod
 
 
 def name_of(parent: Parent) -> str:
-    """The ENCODER argument for what a run started from."""
+    """Returns the ENCODER argument for the weights that a run started from."""
     is_run = not parent.path.startswith(hub.PREFIX) and RunFolder(parent.path).is_run()
     return f"{parent.path}@{parent.step}" if is_run else parent.path
 
 
 def _folder_layout(folder: Path) -> Layout | None:
+    """Returns the layout that a folder's config.json belongs to, after checking that ocl supports the model."""
     config = read_json(folder / CONFIG)
-    for key, layout in (("architecture", Timm()), ("model_type", Transformers())):
+    for key, layout in (("architecture", LAYOUTS["timm"]), ("model_type", LAYOUTS["transformers"])):
         if isinstance(config, dict) and isinstance(config.get(key), str):
             layout.check(config)
             return layout
@@ -64,6 +67,7 @@ def _read(path: Path, name: str, heads: int | None) -> Model:
     if layout is None:
         raise UnsupportedError(f"its {CONFIG} is neither timm's nor transformers'")
     try:
-        return dataclasses.replace(layout.read(path, heads), name=name)
+        soap = layout.soap_file(path)
+        return dataclasses.replace(layout.read(path, heads), name=name, soap_file=soap if soap.is_file() else None)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"The settings in {name} are incomplete or mistyped ({error!r}).") from error

@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ocl.encoders.layouts.base import CONFIG
+from ocl.encoders.layouts.base import CONFIG, SOAP
 from ocl.errors import InputError, OclError
 
 PREFIX = "hf:"
+_SMALL_FILES = ("*config.json", SOAP)
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def download(name: str, check: Callable[[Path], object]) -> tuple[Path, str]:
-    """The model's folder, and its name with the commit. `check` sees the config before any weights are fetched."""
+    """Returns the model's folder, and its name with the commit.
+
+    `check` is called on the folder when it holds only config.json, so an unsupported model's weights are not fetched.
+    """
     import huggingface_hub as hub
     from huggingface_hub import errors
 
@@ -20,7 +24,7 @@ def download(name: str, check: Callable[[Path], object]) -> tuple[Path, str]:
         folder = Path(hub.hf_hub_download(repository, CONFIG, revision=revision or None)).parent
         check(folder)
         for weights in _WEIGHTS:
-            hub.snapshot_download(repository, revision=revision or None, allow_patterns=["*config.json", weights])
+            hub.snapshot_download(repository, revision=revision or None, allow_patterns=[*_SMALL_FILES, weights])
             if any(folder.glob(weights)):
                 break
     except errors.HFValidationError:

@@ -1,66 +1,118 @@
-"""An encoder, ready to run on this machine's devices."""
+"""Loading an encoder, and running it on this machine's devices."""
 
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 from PIL import Image
 
-from ocl.data.decode import from_array, from_pillow
-from ocl.data.pixels import PICTURE
+from ocl.data.decoding.decode import from_array, from_pillow
+from ocl.data.decoding.pixels import PICTURE
+from ocl.data.examples import Examples
+from ocl.data.passes import LEFT_OUT, eval_batches
+from ocl.data.reading import Damage, Reader
+from ocl.data.survey import check_fit
 from ocl.data.transforms import EvalCrop, Pixels
+from ocl.distributed.mesh import Devices
 from ocl.encoders.find import find_model
 from ocl.encoders.model import Model
-from ocl.errors import DamagedError, InputError
+from ocl.encoders.soap import with_soap
+from ocl.errors import DamagedError, InputError, OclError
+from ocl.evaluation.inference import BatchedInference
 from ocl.model.backbone import Backbone, Images, Weights
-from ocl.model.shape import Compute
+from ocl.model.compute import Compute
 from ocl.objectives.classify import plain_head
-from ocl.train.mesh import Devices
-from ocl.train.storage import read_params
+from ocl.runs.arrays import read_params
+from ocl.runs.console import keeping_root_logger, with_progress
 
 POOLS = ("cls", "mean")
-_ROWS = {"cpu": 32}  # for each device
+_ROWS = {"cpu": 32}  # The default number of images for each device.
 _ACCELERATOR_ROWS = 256
 
+PathLike = str | os.PathLike[str]
+Crops = Shaped[np.ndarray, "batch size size channels"]
+_Variant = tuple[Backbone, bool]  # The ViT, and whether its last norm was trained on the mean of the patches.
 
-def load_model(encoder: str | os.PathLike[str], heads: int | None = None) -> Model:
+# Encoders of the same architecture share one backbone, and so share their compiled programs.
+_backbone = functools.lru_cache(maxsize=8)(Backbone)
+
+
+def load_model(encoder: PathLike, heads: int | None = None) -> Model:
+    """Returns the model that an ENCODER argument names, with its weights."""
     return with_weights(find_model(encoder, heads))
 
 
 def with_weights(model: Model) -> Model:
+    """Reads the weights of a model that comes from a run. Any other model has its weights already."""
     if model.run is None or model.weights:
         return model
     params = read_params(model.run.checkpoints.state(model.step or 0))
     return dataclasses.replace(model, weights=params["encoder"], head=plain_head(params) if model.classes else {})
 
 
+class Batch(NamedTuple):
+    """Cropped images, with their labels and their positions in the split."""
+
+    images: Crops
+    labels: Int[np.ndarray, " batch"]
+    positions: Int[np.ndarray, " batch"]
+
+
+class SplitFeatures(NamedTuple):
+    """The features of a split's readable images, with their labels and positions, and the damaged files."""
+
+    values: Float[np.ndarray, "images width"]
+    labels: Int[np.ndarray, " images"]
+    positions: Int[np.ndarray, " images"]
+    skipped: list[Damage]
+
+    def labelled(self) -> "SplitFeatures":
+        """Returns only the images that have a label."""
+        kept = self.labels >= 0 if (self.labels < 0).any() else slice(None)  # A slice copies nothing.
+        return SplitFeatures(self.values[kept], self.labels[kept], self.positions[kept], self.skipped)
+
+
 class Encoder:
-    """Call it on images to get their features. It masks nothing, and computes in float32 unless told otherwise."""
+    """A trained ViT on this machine's devices. Call it on images to get their features. It masks no patches.
+
+    Attributes:
+        model: The weights and the preprocessing.
+        config: The sizes of the ViT.
+        step: The training step of the weights, or None if ocl did not train them.
+        image_size: The side of the square images that the ViT takes, in pixels.
+        channels: The number of channels that the ViT takes.
+        width: The number of features for each image.
+        batch_size: The number of images that all devices together take at a time.
+    """
 
     def __init__(self, model: Model, dtype: str = "float32", rows: int | None = None) -> None:
         """Each device takes `rows` images at a time."""
-        self.model, self.step, self.dtype = model, model.step, dtype
+        model.warn_of_unused_soap()
+        self.model, self.config, self.step, self.dtype = model, model.shape, model.step, dtype
         self.image_size, self.channels, self.width = model.shape.image_size, model.shape.channels, model.shape.width
         self.devices = devices = Devices(jax.local_devices())
         self.batch_size = devices.count * (rows or _ROWS.get(devices.platform, _ACCELERATOR_ROWS))
         self.weights = jax.device_put(model.weights, devices.everywhere)
-        self.backbone = Backbone(model.shape, model.pixels.mean, model.pixels.std, Compute(dtype))
-        # Not a method, which would tie the encoder into a cycle, and keep its weights until that is collected.
-        self.features = functools.partial(
-            _features, self.backbone, model.norm_of_mean or model.pool == "mean", model.soap
-        )
-        self._embed = jax.jit(self.features, static_argnums=2)
+        self.backbone = _backbone(model.shape, tuple(model.pixels.mean), tuple(model.pixels.std), Compute(dtype))
+        variant = self.backbone, model.norm_of_mean or model.pool == "mean"
+        self._options: dict[str, Any] = {"variant": variant, "soap": model.soap}
+        self.features: Callable[..., Array] = functools.partial(_features, **self._options)
+        self._inference = BatchedInference(_features, devices, self.batch_size, static_argnames=("pool", "variant"))
 
     def __call__(
-        self,
-        images: Sequence[Image.Image | np.ndarray] | Shaped[np.ndarray, "batch height width ..."],
-        pool: str = "cls",
+        self, images: Sequence[Image.Image | np.ndarray] | np.ndarray, pool: str = "cls"
     ) -> Float[np.ndarray, "batch width"]:
-        """Pillow images get the evaluation crop. So do arrays, unless they have the encoder's size already."""
+        """Returns the features of Pillow images, or of arrays of shape [height, width] or [height, width, channels].
+
+        Each image gets the evaluation crop, unless it is an array that already has the encoder's size. `pool` is `cls`
+        for the class token, or `mean` for the mean of the patches.
+        """
         has_channels_last = isinstance(images, np.ndarray) and images.shape[2:] in ((3,), (4,), (self.channels,))
         if isinstance(images, Image.Image) or has_channels_last:
             raise InputError("An encoder takes a batch of images. For one image, pass [image].")
@@ -72,10 +124,45 @@ class Encoder:
             features[rows] = self.run(np.stack([self._prepare(image) for image in images[rows]]), pool)
         return features
 
-    def run(self, pixels: Shaped[np.ndarray, "batch size size channels"], pool: str) -> Float[np.ndarray, "batch ..."]:
-        """For images that are already cropped. With the pool `none`, each patch gets its own features."""
-        padded = np.pad(pixels, [(0, -len(pixels) % self.devices.count), (0, 0), (0, 0), (0, 0)])
-        return np.asarray(self._embed(self.weights, jax.device_put(padded, self.devices.by_row), pool))[: len(pixels)]
+    def run(self, pixels: Crops, pool: str) -> Float[np.ndarray, "batch ... width"]:
+        """Returns the features of images that are already cropped. The pool `none` gives each patch's features."""
+        return self._inference.run(self.weights, pixels, pad_to=self.devices.count, pool=pool, **self._options)
+
+    def embed(self, pixels: Crops, pool: str) -> Float[np.ndarray, "batch ... width"]:
+        """Does what `run` does, for a pass over many batches. It compiles once, and checks the features."""
+        return self._finite(self._inference.run(self.weights, pixels, pool=pool, **self._options))
+
+    def batched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Turns `function(weights, *arrays, **shared)` into a function of NumPy arrays with any number of rows."""
+        inference = BatchedInference(function, self.devices, self.batch_size)
+        return lambda *arrays, **shared: self._finite(inference.run(self.weights, *arrays, **shared))
+
+    def read(
+        self, examples: Examples, description: str, on_corrupt: Callable[[list[Damage]], None], size: int | None = None
+    ) -> Iterator[Batch]:
+        """Yields a split's images in order, and shows the progress. Damaged files are passed to `on_corrupt`."""
+        size = size or self.batch_size
+        batches = eval_batches(examples, Reader(self.model.pixels), self.model.crop, size)
+        for number, batch in enumerate(with_progress(batches, len(examples), description, lambda _: size)):
+            on_corrupt(batch.damaged)
+            if len(kept := np.flatnonzero(batch.labels != LEFT_OUT)):
+                yield Batch(batch.images[kept], batch.labels[kept], number * size + kept)
+
+    def extract(self, examples: Examples, pool: str, description: str, out: np.ndarray | None = None) -> SplitFeatures:
+        """Returns the features of a whole split. They fill the first rows of `out`, so they are never held twice."""
+        check_fit(self.model.pixels, examples)
+        values = np.empty((len(examples), self.width), np.float32) if out is None else out
+        (labels, positions), count = np.empty((2, len(examples)), int), 0
+        skipped: list[Damage] = []
+        for batch in self.read(examples, description, skipped.extend):
+            rows = slice(count, count := count + len(batch.images))
+            values[rows], labels[rows], positions[rows] = self.embed(batch.images, pool), batch.labels, batch.positions
+        return SplitFeatures(values[:count], labels[:count], positions[:count], skipped)
+
+    def _finite(self, outputs: Any) -> Any:
+        if not all(np.isfinite(output).all() for output in jax.tree.leaves(outputs)):
+            raise OclError(f"The features of {self.model.name} are not finite.")
+        return outputs
 
     def _prepare(self, image: Image.Image | np.ndarray) -> Pixels:
         format, crop = self.model.pixels, self.model.crop
@@ -83,10 +170,8 @@ class Encoder:
             image = np.asarray(image)
             is_picture = image.dtype == np.uint8 and image.shape[2:] in ((), (1,), (3,), (4,))
             if image.ndim not in (2, 3) or (format.kind == PICTURE and not is_picture):
-                kind = "uint8 " * (format.kind == PICTURE)
-                raise InputError(
-                    f"Each image must be {kind}[height, width, channels], not {image.dtype} {list(image.shape)}."
-                )
+                expected = "uint8 [height, width, channels]" if format.kind == PICTURE else "[height, width, channels]"
+                raise InputError(f"Each image must be {expected}, not {image.dtype} {list(image.shape)}.")
             crop = EvalCrop(crop.size, 1.0) if image.shape[:2] == (crop.size, crop.size) else crop
             image = Image.fromarray(image) if format.kind == PICTURE and image.shape[2:] == (4,) else image
         try:
@@ -96,21 +181,26 @@ class Encoder:
 
 
 def _features(
-    backbone: Backbone,
-    norm_of_mean: bool,
-    soap: Float[np.ndarray, "width width"] | None,
-    weights: Weights,
-    images: Images,
-    pool: str,
-    views: Int[Array, "batch views patches"] | None = None,
+    weights: Weights, images: Images, pool: str, views: Array | None = None, *, variant: _Variant, soap: Array | None
 ) -> Float[Array, "batch ... width"]:
-    """Of whole images, or of their `views`. The mean is taken after the last norm, unless that was trained on it."""
+    """Returns the features of whole images, or of the patches that `views` lists as [batch, views, patches].
+
+    The patches are averaged after the last norm, unless that norm was trained on their mean.
+    """
+    backbone, norm_of_mean = variant
     own = "none" if pool == "mean" and not norm_of_mean else pool
     found = backbone.embed(weights, images, own) if views is None else backbone.embed_views(weights, images, views, own)
     found = found if own == pool else found.mean(axis=-2)
     return found if soap is None else jax.numpy.matmul(found, soap.T, precision="highest")
 
 
-def load_encoder(encoder: str | os.PathLike[str], *, image_size: int | None = None) -> Encoder:
-    """The encoder in a run folder, `DIR@STEP`, an export, a MAE-style file or `hf:OWNER/NAME`."""
-    return Encoder(load_model(encoder).at_size(image_size))
+@keeping_root_logger()
+def load_encoder(encoder: PathLike, *, image_size: int | None = None, soap: PathLike | None = None) -> Encoder:
+    """Loads the encoder of a run folder, `DIR@STEP`, an export, a MAE-style file or `hf:OWNER/NAME`.
+
+    Args:
+        encoder: The path or name.
+        image_size: The image size to run at, if it is not the size that the encoder was trained at.
+        soap: A file that `ocl analyze soap` wrote. Its projection is applied to the features.
+    """
+    return Encoder(with_soap(load_model(encoder), Path(soap) if soap else None).at_size(image_size))

@@ -1,62 +1,90 @@
-"""A trained ViT with all that is needed to use it, wherever it came from."""
+"""A trained ViT and its preprocessing, from a run, an export or another library."""
 
 import dataclasses
+import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ocl.config.settings import FINETUNE
-from ocl.data.pixels import PICTURE, PixelFormat
+from ocl.data.decoding.pixels import PICTURE, PixelFormat
 from ocl.data.transforms import EvalCrop
 from ocl.errors import InputError
+from ocl.model.config import ViTConfig
 from ocl.model.positions import Table, resampled, sincos_positions
-from ocl.model.shape import ViTShape
-from ocl.runs.folder import Record, RunFolder
+from ocl.runs.console import log
+from ocl.runs.folder import RunFolder, RunMetadata
 
 Arrays = dict[str, np.ndarray]
+
+_UNUSED_SOAP = (
+    "%s has a SOAP projection, which was not applied. To apply it, add --soap %s to `ocl embed`, `ocl eval` or "
+    "`ocl export`, or pass that file as `soap=` in Python."
+)
 
 
 @dataclass(frozen=True)
 class Model:
-    shape: ViTShape
+    """A trained ViT, with everything that is needed to use it.
+
+    Attributes:
+        shape: The sizes of the ViT.
+        pixels: The kind of pixels that the ViT takes, and their statistics.
+        crop: The evaluation crop.
+        pool: What the head reads. With `mean`, the last norm was trained on the mean of the patches.
+        classes: The names of the head's classes. They are empty if there is no head.
+        weights: The encoder's weights. For a run they stay empty until `with_weights` reads them, which needs JAX.
+        head: The head's `kernel` and `bias`.
+        name: The path or hub name that the model came from.
+        step: The training step, if ocl trained the model.
+        cost: The cost of training, if ocl trained the model.
+        run: The run folder, if the model comes from a run.
+        trained_on: The digests of a sample of a classifier's training images.
+        norm_of_mean: Whether `pool` was `mean` before the head was removed.
+        soap: A [width, width] projection that is applied to the features.
+        soap_file: The projection that was exported with the model. It is applied only on request.
+    """
+
+    shape: ViTConfig
     pixels: PixelFormat
     crop: EvalCrop
-    # With `mean`, the last norm was trained on the mean of the patches, and any head reads that.
     pool: str = "cls"
-    classes: tuple[str, ...] = ()  # of the head, if there is one
-    weights: Arrays = field(default_factory=dict)  # a run's are read only when they are needed, as that takes JAX
+    classes: tuple[str, ...] = ()
+    weights: Arrays = field(default_factory=dict)
     head: Arrays = field(default_factory=dict)
     name: str = ""
     step: int | None = None
-    cost: dict[str, float] | None = None  # of training it, if ocl did
+    cost: dict[str, float] | None = None
     run: RunFolder | None = None
-    trained_on: str = ""  # digests of a sample of a classifier's training images
-    norm_of_mean: bool = False  # `pool` was `mean` until the head was taken off
-    soap: np.ndarray | None = None  # a [width, width] matrix that the features are multiplied by
+    trained_on: str = ""
+    norm_of_mean: bool = False
+    soap: np.ndarray | None = None
+    soap_file: Path | None = None
 
     @classmethod
-    def of_run(cls, run: RunFolder, record: Record, step: int) -> "Model":
-        settings = record.settings
+    def of_run(cls, run: RunFolder, metadata: RunMetadata, step: int) -> "Model":
+        """Returns the model of a run's checkpoint, without its weights."""
+        settings = metadata.settings
         return cls(
-            ViTShape.of(settings),
+            ViTConfig.of(settings),
             PixelFormat.of(settings.data),
             EvalCrop.of(settings.data),
-            settings.finetune.pool if settings.objective.name == FINETUNE else "cls",
-            tuple(record.data.get("classes", ())),
+            settings.traits.pool,
+            tuple(metadata.data.get("classes", ())),
             name=str(run),
             step=step,
             cost=run.checkpoints.manifest(step)["cost"],
             run=run,
-            trained_on=record.data["sample"] if settings.supervised else "",
+            trained_on=metadata.data["sample"] if settings.supervised else "",
         )
 
     def settings(self) -> dict[str, Any]:
-        """The values that a run must have, to start from these weights as they are."""
-        shape, pixels = self.shape, self.pixels
+        """Returns the settings that a run needs in order to start from these weights."""
+        config, pixels = self.shape, self.pixels
         sizes = ("width", "depth", "heads", "patch_size", "norm_epsilon", "positions")
-        return {f"model.{name}": getattr(shape, name) for name in sizes} | {
-            "data.image_size": shape.image_size,
+        return {f"model.{name}": getattr(config, name) for name in sizes} | {
+            "data.image_size": config.image_size,
             "data.eval_crop_fraction": self.crop.fraction,
             "data.pixels": pixels.kind,
             "data.channels": pixels.channels,
@@ -68,29 +96,41 @@ class Model:
 
     @property
     def table(self) -> Table:
+        """The table of position embeddings, whether it is learned or fixed."""
         learned = self.shape.positions == "learned"
         return self.weights["positions"] if learned else sincos_positions(self.shape.grid, self.shape.width)
 
-    def weights_for(self, shape: ViTShape) -> Arrays:
-        """For the same ViT at any image size. A `learned` table is this one stretched; `sincos` is computed anew."""
-        table = {"positions": resampled(self.table, shape.grid)} if shape.positions == "learned" else {}
+    def weights_for(self, config: ViTConfig) -> Arrays:
+        """Returns the weights that a new run starts from, for the same ViT at any image size.
+
+        A `learned` table of positions is resampled from this model's. A `sincos` table is not a weight.
+        """
+        self.warn_of_unused_soap()
+        table = {"positions": resampled(self.table, config.grid)} if config.positions == "learned" else {}
         return self.weights | table
 
+    def warn_of_unused_soap(self) -> None:
+        """Warns if the model was exported with a SOAP projection, and no projection is applied."""
+        if self.soap_file and self.soap is None:
+            log.warning(_UNUSED_SOAP, self.name, shlex.quote(str(self.soap_file)))
+
     def at_size(self, size: int | None) -> "Model":
+        """Returns the model for another image size, with its table of positions resampled."""
         if size is None or size == self.shape.image_size:
             return self
         if size < 1 or size % self.shape.patch_size:
             raise InputError(f"The image size ({size}) must be a multiple of the patch size ({self.shape.patch_size}).")
-        shape = dataclasses.replace(self.shape, image_size=size, positions="learned")
-        crop = dataclasses.replace(self.crop, size=size)
-        return dataclasses.replace(self, shape=shape, crop=crop, weights=self.weights_for(shape))
+        config = dataclasses.replace(self.shape, image_size=size, positions="learned")
+        weights = self.weights | {"positions": resampled(self.table, config.grid)}
+        return dataclasses.replace(self, shape=config, crop=dataclasses.replace(self.crop, size=size), weights=weights)
 
     def without_head(self) -> "Model":
-        """The last norm then applies to every token, as each layout's plain encoder has it."""
+        """Returns the encoder alone. Its last norm applies to every token, as in any plain ViT."""
         of_mean = self.norm_of_mean or self.pool == "mean"
         return dataclasses.replace(self, pool="cls", classes=(), head={}, trained_on="", norm_of_mean=of_mean)
 
     def with_white(self, level: float | None) -> "Model":
+        """Returns the model with another value for white in images of more than 8 bits."""
         if level and self.pixels.kind != PICTURE:
             raise InputError(f"--white-level is for encoders of pictures, and {self.name} takes {self.pixels}.")
         return dataclasses.replace(self, pixels=dataclasses.replace(self.pixels, white=level)) if level else self

@@ -1,4 +1,4 @@
-"""Files of tensors. Reading one never runs code from it."""
+"""Reads and writes files of tensors. Reading a file never runs code from it."""
 
 import argparse
 import pickle
@@ -6,6 +6,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import ml_dtypes  # noqa: F401  (The import adds bfloat16 to NumPy.)
+import safetensors.numpy
 
 from ocl.encoders.model import Arrays
 from ocl.errors import InputError
@@ -15,6 +18,7 @@ _IN_A_FOLDER = (SAFETENSORS, "model-*-of-*.safetensors", "pytorch_model.bin", "p
 
 
 def read_folder(folder: Path) -> Arrays:
+    """Returns the tensors in a model folder's weight files, which may be shards."""
     files = next((found for pattern in _IN_A_FOLDER if (found := sorted(folder.glob(pattern)))), None)
     if files is None:
         raise InputError(f"{folder} has a config.json, but neither {SAFETENSORS} nor pytorch_model.bin.")
@@ -22,12 +26,9 @@ def read_folder(folder: Path) -> Arrays:
 
 
 def read_file(path: Path) -> tuple[Arrays, Mapping[str, Any]]:
-    """The tensors, and the metadata that PyTorch keeps on a state dict."""
+    """Returns a file's tensors, and the metadata that PyTorch keeps on a state dict."""
     if path.suffix.lower() != ".safetensors":
         return _read_torch(path)
-    import ml_dtypes  # noqa: F401  (it gives NumPy bfloat16)
-    import safetensors.numpy
-
     try:
         return safetensors.numpy.load_file(path), {}
     except safetensors.SafetensorError as error:
@@ -35,13 +36,13 @@ def read_file(path: Path) -> tuple[Arrays, Mapping[str, Any]]:
 
 
 def write_safetensors(tensors: Arrays, folder: Path) -> None:
-    import safetensors.numpy
-
-    # Its own `save_file` makes the file private to its owner, and an export is for colleagues.
+    """Writes the tensors to the folder's model.safetensors."""
+    # `safetensors.numpy.save_file` would make the file readable only by its owner.
     (folder / SAFETENSORS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
 
 
 def import_torch(purpose: str) -> Any:
+    """Returns the `torch` module. Raises `InputError`, which names the `purpose`, if it is not installed."""
     try:
         import torch
     except ImportError:
@@ -56,10 +57,10 @@ def _read_torch(path: Path) -> tuple[Arrays, Mapping[str, Any]]:
         with torch.serialization.safe_globals([argparse.Namespace]):
             saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        asked = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        if asked:
+        found = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if found:
             raise InputError(
-                f"{path} is a pickle that asks for {asked[1]}, and ocl runs no code from a file. If you trust it, load "
+                f"{path} is a pickle that asks for {found[1]}, and ocl runs no code from a file. If you trust it, load "
                 "it in PyTorch and save its state dict alone."
             ) from None
         raise InputError(f"{path} is not a PyTorch file of weights, or it is cut short.") from error

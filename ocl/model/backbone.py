@@ -5,58 +5,71 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float, Int, Shaped
 
 from ocl.config.settings import Settings
+from ocl.model.compute import Compute
+from ocl.model.config import ViTConfig
+from ocl.model.initializers import InitialWeight
 from ocl.model.patches import normalise, patchify
-from ocl.model.pure import PureModule, Weights
-from ocl.model.shape import Compute, ViTShape
-from ocl.model.vit import Gates, Layer, ViT
+from ocl.model.pure import PureModule, Weights, exact_products
+from ocl.model.vit import DropPathMask, Layer, ViT
 
 Images = Shaped[Array, "batch size size channels"]  # uint8, or float32 in the units of the mean
 
 
 class Backbone:
+    """The encoder with its preprocessing. Each method takes the weights, so it serves a student and a teacher alike."""
+
     def __init__(
         self,
-        shape: ViTShape,
+        config: ViTConfig,
         mean: Sequence[float],
         std: Sequence[float],
         compute: Compute = Compute(),  # noqa: B008  (it is immutable)
     ) -> None:
-        self.shape, self.mean, self.std, self.compute = shape, mean, std, compute
-        self._vit = PureModule(lambda rngs: ViT(shape, compute, rngs), compute.dtype)
-        self.weight_shapes = self._vit.weight_shapes
+        self.config, self.mean, self.std, self.compute = config, mean, std, compute
+        self._vit = PureModule(nnx.eval_shape(lambda: ViT(config, compute, nnx.Rngs(0))))
+        self.traced_patches = 0  # The count of all the patches that have gone in, for checking an objective's FLOPs.
+        self.weight_shapes = {name: weight.shape for name, weight in self._vit.weights.items()}
 
     @classmethod
-    def of(cls, settings: Settings) -> "Backbone":
+    def of(cls, settings: Settings, compute: Compute | None = None) -> "Backbone":
+        """The encoder of a run whose data has been opened."""
         assert settings.data.mean is not None and settings.data.std is not None
-        return cls(ViTShape.of(settings), settings.data.mean, settings.data.std, Compute.of(settings))
+        return cls(ViTConfig.of(settings), settings.data.mean, settings.data.std, compute or Compute.of(settings))
 
     def initial_weights(self, seed: int) -> dict[str, np.ndarray]:
+        """The weights that a run with this seed starts from."""
+        return {name: np.asarray(weight) for name, weight in self.lazy_initial_weights(seed).items()}
+
+    def lazy_initial_weights(self, seed: int) -> dict[str, InitialWeight]:
+        """The same weights, each of which is drawn only when it is read."""
         return self._vit.initial_weights(seed)
 
     def embed(
-        self, weights: Weights, images: Images, pool: str = "cls", gates: Gates = None
+        self, weights: Weights, images: Images, pool: str = "cls", drop_path_mask: DropPathMask = None
     ) -> Float[Array, "batch ... width"]:
         """The output for whole images, pooled as `ViT` describes."""
-        patches = patchify(images, self.shape.patch_size)
-        return self._apply(weights, patches, jnp.arange(patches.shape[1])[None], pool, gates)
+        patches = patchify(images, self.config.patch_size)
+        return self._apply(weights, patches, jnp.arange(patches.shape[1])[None], pool, drop_path_mask)
 
     def embed_views(
         self, weights: Weights, images: Images, views: Int[Array, "batch views patches"], pool: str = "cls"
     ) -> Float[Array, "batch views ... width"]:
         """The output for each view. Only the views' patches are read, and all views run as one batch."""
         batch, count, length = views.shape
-        patches = patchify(images, self.shape.patch_size)
+        patches = patchify(images, self.config.patch_size)
         visible = jax.vmap(lambda image, indices: image[indices])(patches, views)
         features = self._apply(weights, visible.reshape(batch * count, length, -1), views.reshape(-1, length), pool)
         return features.reshape(batch, count, *features.shape[1:])
 
     def trace(self, weights: Weights, images: Images) -> list[Layer]:
         """The inside of each block, for whole images with their patches in order."""
-        patches = normalise(patchify(images, self.shape.patch_size), self.mean, self.std)
-        return self._vit(weights, patches, method="trace")
+        patches = normalise(patchify(images, self.config.patch_size), self.mean, self.std)
+        with exact_products(self.compute.dtype):
+            return self._vit.bind(weights).trace(patches)
 
     def _apply(
         self,
@@ -64,6 +77,8 @@ class Backbone:
         patches: Shaped[Array, "batch patches values"],
         places: Int[Array, "#batch patches"],
         pool: str = "cls",
-        gates: Gates = None,
+        drop_path_mask: DropPathMask = None,
     ) -> Float[Array, "batch ... width"]:
-        return self._vit(weights, normalise(patches, self.mean, self.std), places, pool, gates)
+        self.traced_patches += patches.shape[0] * patches.shape[1]
+        with exact_products(self.compute.dtype):
+            return self._vit.bind(weights)(normalise(patches, self.mean, self.std), places, pool, drop_path_mask)

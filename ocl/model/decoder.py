@@ -4,19 +4,24 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from ocl.model import ops
+from ocl.model.compute import Compute
+from ocl.model.config import ViTConfig
 from ocl.model.positions import sincos_positions
-from ocl.model.shape import Compute, ViTShape, padded_length
-from ocl.model.vit import Block, layer_norm, per_token, run_blocks
+from ocl.model.stack import run_blocks
+from ocl.model.vit import Block, layer_norm
 
 
 class Decoder(nnx.Module):
-    def __init__(self, encoder_width: int, shape: ViTShape, compute: Compute, rngs: nnx.Rngs) -> None:
-        self.shape, self.attention = shape, compute.attention
-        self.embed = nnx.Linear(encoder_width, shape.width, dtype=compute.dtype, rngs=rngs)
-        self.mask_token = nnx.Param(jnp.zeros(shape.width))
-        self.blocks = nnx.List([Block(shape, compute, rngs) for _ in range(shape.depth)])
-        self.norm = layer_norm(shape, compute.dtype, rngs)
-        self.predict = nnx.Linear(shape.width, shape.patch_values, dtype=compute.dtype, rngs=rngs)
+    """A small ViT that fills the hidden places with a learned token, and predicts their pixels."""
+
+    def __init__(self, encoder_width: int, config: ViTConfig, compute: Compute, rngs: nnx.Rngs) -> None:
+        self.config, self.compute = config, compute
+        self.embed = ops.Linear(encoder_width, config.width, dtype=compute.dtype, rngs=rngs)
+        self.mask_token = nnx.Param(jnp.zeros(config.width))
+        self.blocks = nnx.List([Block(config, compute, rngs) for _ in range(config.depth)])
+        self.norm = layer_norm(config, compute.dtype, rngs)
+        self.predict = ops.Linear(config.width, config.patch_values, dtype=compute.dtype, rngs=rngs)
 
     def __call__(
         self, encoded: Float[Array, "batch seen width"], order: Int[Array, "batch patches"]
@@ -26,9 +31,9 @@ class Decoder(nnx.Module):
         Attention knows a token's place only from its position, so the tokens are never put back in rows.
         """
         (batch, seen, _), length = encoded.shape, order.shape[1] + 1
-        known, padded = per_token(self.embed, encoded), padded_length(length, self.attention)
+        known, padded = self.embed(encoded), self.compute.padded_length(length, self.config.head_size)
         x = jnp.concatenate([known, jnp.broadcast_to(self.mask_token[...], (batch, padded - seen, known.shape[2]))], 1)
         places = jnp.pad(order + 1, ((0, 0), (1, padded - length)))
-        x = (x + jnp.asarray(sincos_positions(self.shape.grid, self.shape.width))[places]).astype(known.dtype)
+        x = (x + jnp.asarray(sincos_positions(self.config.grid, self.config.width))[places]).astype(known.dtype)
         x = run_blocks(self.blocks, x, length)
-        return per_token(self.predict, self.norm(x[:, seen:length])).astype(jnp.float32)
+        return self.predict(self.norm(x[:, seen:length])).astype(jnp.float32)

@@ -19,6 +19,7 @@ def patchify(images: Shaped[Array, "batch size size channels"], size: int) -> Sh
 
 
 def unpatchify(patches: Shaped[Array, "batch patches values"], size: int) -> Shaped[Array, "batch size size channels"]:
+    """The inverse of `patchify`, for square images."""
     batch, grid = len(patches), math.isqrt(patches.shape[1])
     return patches.reshape(batch, grid, grid, size, -1).swapaxes(2, 3).reshape(batch, grid * size, grid * size, -1)
 
@@ -31,5 +32,6 @@ def unit_scale(pixels: Values) -> Values:
 def normalise(
     patches: Shaped[Array, "*batch values"], mean: Sequence[float], std: Sequence[float]
 ) -> Float[Array, "*batch values"]:
+    """Subtracts each channel's mean, and divides by its standard deviation."""
     offset, scale = (np.resize(np.array(values, np.float32), patches.shape[-1]) for values in (mean, std))
     return (unit_scale(patches) - offset) / scale

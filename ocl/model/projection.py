@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from ocl.config.settings import NORM_EPSILON
-from ocl.model.vit import gelu
+from ocl.model.ops import gelu
 
 
 class Projection(nnx.Module):

@@ -1,1 +1,13 @@
-"""Masks, views and losses, as pure functions."""
+"""The objectives. Each is one file on the public interface in `base.py`, and can be subclassed."""
+
+from ocl.model.flops import Flops, Pass
+from ocl.objectives.base import Batch, Context, Loss, Objective, Panel, Params, State
+from ocl.objectives.mae import MAE
+from ocl.objectives.masked import Masked
+from ocl.objectives.ocl import OCL, OCLPlus
+from ocl.objectives.tsp import l2_normalize, tsp_similarity
+
+__all__ = [
+    "MAE", "OCL", "Batch", "Context", "Flops", "Loss", "Masked", "OCLPlus", "Objective", "Panel", "Params", "Pass",
+    "State", "l2_normalize", "tsp_similarity",
+]  # fmt: skip

@@ -1,11 +1,11 @@
-"""A picture of its own for each view, which takes away two shortcuts: shared framing and shared colour."""
+"""A separate crop and colour change for each view, so that neither framing nor colour gives the pair away."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
-from ocl.config.settings import Settings
-from ocl.data.pixels import PixelFormat
+from ocl.config.settings import DataSettings
+from ocl.data.decoding.pixels import PixelFormat
 from ocl.data.transforms import DRAWS
 from ocl.model.backbone import Images
 from ocl.model.patches import unit_scale
@@ -14,28 +14,22 @@ from ocl.objectives.crops import random_box, resized_crop
 from ocl.objectives.masks import VIEW_STREAM
 
 
-def view_images(images: Images, keys: PRNGKeyArray, settings: Settings) -> Float[Array, "batch 2 size size channels"]:
-    """In the units of the mean and deviation."""
+def view_images(
+    images: Images, keys: PRNGKeyArray, data: DataSettings, crop: bool, jitter: float, greyscale: float
+) -> Float[Array, "batch 2 size size channels"]:
+    """Two versions of each image, with pictures from 0 to 1. With `crop`, each draws its own crop and flip."""
 
-    def both(image: Shaped[Array, "side side channels"], key: PRNGKeyArray) -> Float[Array, "2 size size channels"]:
-        return jax.vmap(lambda key: _view(image, key, settings))(jax.random.split(jax.random.fold_in(key, VIEW_STREAM)))
+    def view(image: Shaped[Array, "side side channels"], key: PRNGKeyArray) -> Float[Array, "size size channels"]:
+        pixels, (crop_key, colour_key) = unit_scale(image), jax.random.split(key)
+        if crop:
+            draws = jax.random.uniform(crop_key, (DRAWS,))
+            flip = data.flip & (draws[0] < 0.5)
+            if data.crop:
+                box = random_box(jnp.float32(image.shape[:2]), data.crop_min_area, draws[1:])
+                pixels = resized_crop(image, *box, data.image_size, flip) / (255 if image.dtype == jnp.uint8 else 1)
+            else:
+                pixels = jnp.where(flip, pixels[:, ::-1], pixels)
+        return recolour(pixels, colour_key, jitter, greyscale, PixelFormat.of(data)) if jitter or greyscale else pixels
 
-    return jax.vmap(both)(images, keys)
-
-
-def _view(
-    image: Shaped[Array, "side side channels"], key: PRNGKeyArray, settings: Settings
-) -> Float[Array, "size size channels"]:
-    data, objective, (crop_key, colour_key) = settings.data, settings.objective, jax.random.split(key)
-    view = unit_scale(image)
-    if objective.separate_crops:
-        draws = jax.random.uniform(crop_key, (DRAWS,))
-        flip = data.flip & (draws[0] < 0.5)
-        if data.crop:
-            box = random_box(jnp.float32(image.shape[:2]), data.crop_min_area, draws[1:])
-            view = resized_crop(image, *box, data.image_size, flip) / (255 if image.dtype == jnp.uint8 else 1)
-        else:
-            view = jnp.where(flip, view[:, ::-1], view)
-    if objective.colour_jitter or objective.greyscale:
-        view = recolour(view, colour_key, objective.colour_jitter, objective.greyscale, PixelFormat.of(data))
-    return view
+    view_keys = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, VIEW_STREAM)))(keys)
+    return jax.vmap(jax.vmap(view, in_axes=(None, 0)))(images, view_keys)

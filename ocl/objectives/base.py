@@ -1,61 +1,217 @@
-"""What the training step asks of an objective."""
+"""`Objective`, the interface that every training objective implements."""
 
 import abc
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import numpy as np
-from jax.sharding import Mesh
+import optax
+from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from ocl.config.settings import Settings
-from ocl.model.backbone import Backbone, Images, Weights
+from ocl.config.code import location
+from ocl.config.settings import Settings, Traits
+from ocl.errors import InputError
+from ocl.model.backbone import Backbone, Images
+from ocl.model.compute import Compute
+from ocl.model.config import ViTConfig
+from ocl.model.flops import Flops, Pass
+from ocl.model.pure import PureModule
+from ocl.objectives.rows import MeanOverRows, mean_over_rows
+from ocl.objectives.setting import Setting
+from ocl.objectives.views import batch_key
 
-Parts = dict[str, dict[str, Any]]  # weights by part and name. The part named `encoder` is what a run is for.
+Params = dict[str, dict[str, Any]]  # the weights by part and name, as in params["encoder"]["norm.scale"]
+State = Any  # any pytree of arrays
+Loss = Float[Array, ""] | tuple[Float[Array, ""], dict[str, Array]]
 
 
 class Batch(NamedTuple):
+    """Some training examples.
+
+    Attributes:
+        images: The cropped images. Pictures are uint8, and bands are float32 in the units of their files.
+        labels: The class of each example, or -1 if it has none.
+        indices: The position of each example in the training split, which is the same in every epoch.
+    """
+
     images: Images
     labels: Int[Array, " batch"]
+    indices: Int[Array, " batch"]
 
 
 class Context(NamedTuple):
-    """When and where a loss is taken."""
+    """What `loss` and `update_state` know about the step.
 
-    progress: Float[Array, ""] | float = 0.0  # from 0 at the first step to 1 at the last
-    mesh: Mesh | None = None  # the devices that share the batch's rows
+    Attributes:
+        step: The number of finished steps.
+        progress: A number that goes from 0 at the first step to 1 at the last.
+        mean_over_rows: Averages `row_loss(row, *arrays)` over the rows of the batch, a few rows at a time.
+    """
+
+    step: Int[Array, ""] | int = 0
+    progress: Float[Array, ""] | float = 0.0
+    mean_over_rows: MeanOverRows = mean_over_rows
 
 
-@dataclass(frozen=True)
+class Panel(NamedTuple):
+    """One column of `ocl preview`. Pictures go from 0 to 1. With `patches`, all other patches are covered."""
+
+    images: Float[Array, "batch size size channels"]
+    patches: Int[Array, "batch patches"] | None = None
+
+
 class Objective(abc.ABC):
-    settings: Settings
-    backbone: Backbone
-    classes: int = 0
+    """A training objective: its settings, its modules, its forward pass and its loss.
 
-    optimiser: ClassVar[str] = "adamw"
-    beta2: ClassVar[float] = 0.95
-    final_rate: ClassVar[float] = 0.0
-    separable: ClassVar[bool] = False  # `forward` gives each example's own loss, and `loss` is their mean
+    A subclass must implement `forward`. Every other method has a default. ocl supplies the devices, microbatches,
+    sharding, checkpoints and the ledger. docs/custom-objectives.md is the guide.
 
-    def initial_params(self, encoder: dict[str, np.ndarray] | None = None) -> Parts:
-        """`encoder` is the weights that `init=` names."""
-        return {"encoder": encoder or self.backbone.initial_weights(self.settings.seed)}
+    Attributes:
+        settings: All the settings of the run. The objective's own settings are also its attributes.
+        num_examples: The size of the training split. It is not known yet in `check`, `warnings`, `traits` and `passes`.
+        num_classes: The number of classes in the training data.
+        compute: The dtype and the kernels that the run uses.
+        keys_read: The keys of the objective's settings that have been read, so that ocl can warn of the others.
+        final_learning_rate: The learning rate at the end of the cosine schedule.
+        preview_uses_weights: Whether `preview` needs the weights.
+    """
 
-    def inputs(self, batch: Batch, key: PRNGKeyArray) -> Any:
-        """What `forward` gets, a row for each example. Anything that mixes examples belongs here."""
-        return batch.images
+    settings_group: ClassVar[str] = "objective"
+    final_learning_rate: ClassVar[float] = 0.0
+    preview_uses_weights: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        """Assigning a plain value to an inherited setting changes its default."""
+        for name, value in list(vars(cls).items()):
+            inherited = getattr(super(cls, cls), name, None)
+            if isinstance(inherited, Setting) and not hasattr(value, "__get__"):
+                setattr(cls, name, inherited.with_default(value))
+
+    def __init__(self, settings: Settings, num_examples: int = 0, num_classes: int = 0) -> None:
+        self.settings, self.num_examples, self.num_classes = settings, num_examples, num_classes
+        self.compute = Compute.of(settings)
+        self.keys_read: set[str] = set()
+
+    # What the objective computes.
+
+    def modules(self, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
+        """Builds the Flax modules that are trained beside the encoder, by name."""
+        return {}
+
+    def init_state(self, params: Params) -> State:
+        """The first value of the state, which holds arrays that gradients do not update."""
+        return {}
+
+    def prepare(self, batch: Batch, key: PRNGKeyArray) -> Batch:
+        """Changes the whole batch before `forward`. Anything that mixes examples, such as mixup, belongs here."""
+        return batch
 
     @abc.abstractmethod
-    def forward(self, params: Weights, inputs: Any, keys: PRNGKeyArray, /) -> Any:
-        """The work on each example alone. Every device runs it on its own rows."""
+    def forward(self, params: Params, state: State, batch: Batch, keys: PRNGKeyArray, /) -> Any:
+        """The work on each example alone. It returns arrays that have a row for each example.
 
-    def loss(self, params: Weights, outputs: Any, context: Context, /) -> tuple[Float[Array, ""], Parts]:
-        """The loss of the global batch, and new values for any parts that are measured and not learned."""
-        return outputs.mean(), {}
+        It gets one device's rows, or a microbatch of them, and a random key for each row.
+        """
+
+    def loss(self, params: Params, state: State, outputs: Any, context: Context, /) -> Loss:
+        """The loss, from the outputs of `forward` for the whole batch. It may also return a dict of metrics."""
+        return outputs.mean()
+
+    def update_state(self, params: Params, state: State, outputs: Any, context: Context, /) -> State:
+        """The state for the next step. `params` are the weights after this step's update."""
+        return state
+
+    # How it is optimised.
+
+    def optimizer(self, learning_rate: optax.Schedule, weight_decay: float, mask: Any) -> optax.GradientTransformation:
+        """The optimiser, unless `train.optimizer` names another. `mask` selects the weights that decay."""
+        return optax.adamw(learning_rate, b2=0.95, weight_decay=weight_decay, mask=mask)
 
     def rate_scale(self, part: str, name: str) -> float:
-        """A weight's share of the learning rate. 0 freezes it."""
+        """The share of the learning rate that the weight `params[part][name]` gets. 0 freezes the weight."""
         return 1.0
 
-    def decays(self, name: str) -> bool:
+    def decays(self, part: str, name: str) -> bool:
+        """Whether weight decay applies to the weight `params[part][name]`. Single numbers never decay."""
         return not name.endswith(("bias", "scale"))
+
+    # How it describes itself.
+
+    def check(self) -> None:  # noqa: B027
+        """Raises `ValueError` if the settings do not fit together."""
+
+    def warnings(self) -> list[str]:
+        """Sentences about settings that are valid but are probably a mistake."""
+        return []
+
+    def chosen_settings(self) -> dict[str, Any]:
+        """The values that the objective has chosen for settings that were left unset, by key. `ocl plan` shows them."""
+        return {}
+
+    def traits(self) -> Traits:
+        """What the loader, the evaluation and the exports must know about the objective."""
+        return Traits()
+
+    def passes(self) -> list[Pass]:
+        """The sequences that `forward` runs through a ViT for each image. They give the FLOPs, memory and kernels."""
+        return [Pass(count=1, patches=self.settings.patches)]
+
+    def flops(self) -> Flops:
+        """The operations of a training step for each image."""
+        return sum((each.flops(ViTConfig.of(self.settings), self.compute) for each in self.passes()), Flops(0, 0))
+
+    @property
+    def negatives(self) -> int:
+        """The number of other images that each image is contrasted with."""
+        return 0
+
+    def preview(self, params: Params, batch: Batch, keys: PRNGKeyArray) -> dict[str, Panel]:
+        """The columns that `ocl preview` draws beside each image, by title."""
+        return {}
+
+    def predict(self, params: Params, state: State, images: Images) -> Int[Array, " batch"]:
+        """The class of each image. Only an objective whose traits say that it is supervised needs this."""
+        raise NotImplementedError
+
+    # What ocl supplies.
+
+    @cached_property
+    def encoder(self) -> Backbone:
+        """The ViT, as a function of weights such as `params["encoder"]`."""
+        return Backbone.of(self.settings, self.compute)
+
+    def module(self, name: str, params: Params) -> Any:
+        """One of the `modules`, with the weights `params[name]`."""
+        if name not in self.pure_modules or name not in params:
+            raise KeyError(f"{name} must be among both the modules {[*self.pure_modules]} and the parts {[*params]}")
+        return self.pure_modules[name].bind(params[name])
+
+    def init_params(self, encoder: dict[str, np.ndarray] | None = None) -> Params:
+        """The first weights. `encoder` holds the weights that the setting `init` names."""
+        seed = self.settings.seed
+        params: Params = {"encoder": encoder or self.encoder.lazy_initial_weights(seed)}
+        for name, module in self.pure_modules.items():
+            if module.is_built_in:
+                params[name] = module.initial_weights(seed, name)
+            else:
+                rngs = nnx.Rngs(batch_key(seed, 2**31 - 1))  # No step has this key.
+                params[name] = PureModule(self.modules(rngs)[name]).weights
+        return params
+
+    @cached_property
+    def abstract_params(self) -> Params:
+        """The shapes of the weights. Nothing is allocated."""
+        return jax.eval_shape(lambda: jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype), self.init_params()))
+
+    @cached_property
+    def pure_modules(self) -> dict[str, PureModule]:
+        """The structure of each of the `modules`, without its weights."""
+        modules = nnx.eval_shape(lambda: self.modules(nnx.Rngs(0)))
+        try:
+            if not isinstance(modules, dict) or "encoder" in modules:
+                raise TypeError("modules() must return a dict of Flax modules, of which none is named `encoder`")
+            return {name: PureModule(module) for name, module in modules.items()}
+        except TypeError as error:
+            raise InputError(f"{location(self.modules)}: {error}.") from error

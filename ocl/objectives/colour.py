@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ocl.data.pixels import PICTURE, PixelFormat
+from ocl.data.decoding.pixels import PICTURE, PixelFormat
 
 Image = Float[Array, "size size channels"]
 

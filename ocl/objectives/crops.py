@@ -19,6 +19,7 @@ def random_box(sides: Pair, min_area: float, draws: Float[Array, " draws"]) -> t
 
 
 def corner_at(draws: Pair, margins: Pair) -> Pair:
+    """The corner of a box that has these margins to move in, from two uniform draws."""
     return jnp.minimum(jnp.floor(draws * (margins + 1)), margins)
 
 

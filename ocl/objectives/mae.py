@@ -1,19 +1,23 @@
 """The masked autoencoder (He et al. 2022), as a baseline on the same encoder."""
 
-from functools import cached_property, partial
+import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from ocl.model.backbone import Images, Weights
+from ocl.errors import InputError
+from ocl.model.backbone import Images
+from ocl.model.config import ViTConfig
 from ocl.model.decoder import Decoder
-from ocl.model.patches import normalise, patchify
-from ocl.model.pure import PureModule
-from ocl.model.shape import ViTShape
-from ocl.objectives.base import Objective, Parts
-from ocl.objectives.masks import shuffled_patches
+from ocl.model.flops import Flops, Pass
+from ocl.model.patches import normalise, patchify, unit_scale, unpatchify
+from ocl.objectives.base import Batch, Panel, Params, State
+from ocl.objectives.masked import Masked
+from ocl.objectives.setting import setting
 
 Order = Int[Array, "batch patches"]  # the visible patches, then the hidden ones
 Hidden = Float[Array, "batch hidden values"]
@@ -21,46 +25,90 @@ Hidden = Float[Array, "batch hidden values"]
 _TARGET_EPSILON = 1e-6
 
 
-class MaskedAutoencoder(Objective):
-    separable = True
+class MAE(Masked):
+    """A decoder predicts the pixels of the hidden patches from the encoded visible patches."""
 
-    def forward(self, params: Weights, images: Images, keys: PRNGKeyArray) -> Float[Array, " batch"]:
-        return self.errors(params, images, self.order(keys))
+    preview_uses_weights = True
 
-    def order(self, keys: PRNGKeyArray) -> Order:
-        patches, visible, kind = self.settings.patches, self.settings.view_patches, self.settings.objective.mask
-        return jax.vmap(lambda key: shuffled_patches(key, patches, visible, kind))(keys)
+    mask_ratio = 0.75
+    decoder_width: int | None = setting(None, "Default: 2/3 of the encoder's, up to 512.", at_least=4, at_most=32_768)
+    decoder_depth: int | None = setting(None, "Default: 2/3 of the encoder's, up to 8.", at_least=1, at_most=1024)
+    decoder_heads: int | None = setting(None, "Default: one for each 32 of the width.", at_least=1, at_most=1024)
 
-    def errors(self, params: Weights, images: Images, order: Order) -> Float[Array, " batch"]:
+    def forward(self, params: Params, state: State, batch: Batch, keys: PRNGKeyArray) -> Float[Array, " batch"]:
+        return self.errors(params, batch.images, self.patch_order(keys))
+
+    def errors(self, params: Params, images: Images, order: Order) -> Float[Array, " batch"]:
         """The squared error on the hidden patches, against pixels that are normalised within each patch."""
         pixels, mean, deviation = self._hidden(images, order)
         return jnp.mean((self._predict(params, images, order) - (pixels - mean) / deviation) ** 2, axis=(1, 2))
 
-    def reconstruct(self, params: Weights, images: Images, order: Order) -> Hidden:
-        """In the units of the data's mean. Each patch is given its true mean and deviation, which are not predicted."""
+    def reconstruct(self, params: Params, images: Images, order: Order) -> Hidden:
+        """The predicted patches. Each is given its true mean and deviation, which the decoder does not predict."""
         _, mean, deviation = self._hidden(images, order)
         normalised = self._predict(params, images, order) * deviation + mean
-        offset, scale = (np.resize(values, normalised.shape[2]) for values in (self.backbone.mean, self.backbone.std))
+        offset, scale = (np.resize(values, normalised.shape[2]) for values in (self.encoder.mean, self.encoder.std))
         return normalised * scale + offset
 
-    def initial_params(self, encoder: dict[str, np.ndarray] | None = None) -> Parts:
-        return super().initial_params(encoder) | {
-            "decoder": self._decoder.initial_weights(self.settings.seed, "decoder")
-        }
-
-    def _predict(self, params: Weights, images: Images, order: Order) -> Hidden:
-        visible = order[:, None, : self.settings.view_patches]
-        encoded = self.backbone.embed_views(params["encoder"], images, visible, "all")[:, 0]
-        return self._decoder(params["decoder"], encoded, order)
+    def _predict(self, params: Params, images: Images, order: Order) -> Hidden:
+        encoded = self.encoder.embed_views(params["encoder"], images, order[:, None, : self.view_patches], "all")
+        return self.module("decoder", params)(encoded[:, 0], order)
 
     def _hidden(self, images: Images, order: Order) -> tuple[Hidden, Array, Array]:
-        backbone, hidden = self.backbone, order[:, self.settings.view_patches :]
-        patches = jax.vmap(lambda image, indices: image[indices])(patchify(images, backbone.shape.patch_size), hidden)
-        pixels = normalise(patches, backbone.mean, backbone.std)
+        patches, hidden = patchify(images, self.settings.model.patch_size), order[:, self.view_patches :]
+        patches = jax.vmap(lambda image, indices: image[indices])(patches, hidden)
+        pixels = normalise(patches, self.encoder.mean, self.encoder.std)
         variance = pixels.var(axis=2, ddof=1, keepdims=True)
         return pixels, pixels.mean(axis=2, keepdims=True), jnp.sqrt(variance + _TARGET_EPSILON)
 
-    @cached_property
-    def _decoder(self) -> PureModule:
-        compute, shape = self.backbone.compute, ViTShape.of_decoder(self.settings)
-        return PureModule(partial(Decoder, self.backbone.shape.width, shape, compute), compute.dtype)
+    def chosen_settings(self) -> dict[str, int]:
+        """The decoder is two thirds of the encoder, up to the paper's 512 x 8."""
+        model = self.settings.model
+        width = self.decoder_width or min(max(round(model.width / 48), 1) * 32, 512, model.width)
+        depth = self.decoder_depth or min(math.ceil(model.depth * 2 / 3), 8)
+        heads = self.decoder_heads or max(count for count in range(1, max(width // 32, 1) + 1) if width % count == 0)
+        return {"objective.decoder_width": width, "objective.decoder_depth": depth, "objective.decoder_heads": heads}
+
+    @property
+    def decoder_config(self) -> ViTConfig:
+        """The decoder has the encoder's patches, and a fixed table of positions of its own."""
+        width, depth, heads = self.chosen_settings().values()
+        return dataclasses.replace(
+            ViTConfig.of(self.settings), width=width, depth=depth, heads=heads, positions="sincos"
+        )
+
+    def modules(self, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
+        return {"decoder": Decoder(self.settings.model.width, self.decoder_config, self.compute, rngs)}
+
+    def check(self) -> None:
+        super().check()
+        width, _, heads = self.chosen_settings().values()
+        if self.view_patches == self.settings.patches:
+            raise InputError(f"objective.mask_ratio={self.mask_ratio} hides no patch for MAE to predict.")
+        if self.settings.model.patch_size == 1:
+            raise InputError("MAE normalises each patch's pixels, so model.patch_size must be at least 2.")
+        if width % heads:
+            raise InputError(f"objective.decoder_heads ({heads}) must divide objective.decoder_width ({width}).")
+        if width % 4:
+            raise InputError(f"objective.decoder_width ({width}) must be a multiple of 4, for the sin-cos positions.")
+
+    def passes(self) -> list[Pass]:
+        return [Pass(1, self.view_patches, "all"), Pass(1, self.settings.patches, "all", config=self.decoder_config)]
+
+    def flops(self) -> Flops:
+        """The decoder starts from the encoder's tokens and ends in pixels, so it is not counted as an encoder is."""
+        encoder, decoder, patches = ViTConfig.of(self.settings), self.decoder_config, self.settings.patches
+
+        def decoding(tokens: int, predicted: int) -> int:
+            ends = 2 * decoder.width * ((self.view_patches + 1) * encoder.width + predicted * encoder.patch_values)
+            return 3 * (ends + decoder.depth * decoder.block_flops(tokens, tokens))
+
+        executed = decoding(self.compute.padded_length(patches + 1, decoder.head_size), patches - self.view_patches)
+        encoding = (each.flops(encoder, self.compute) for each in self.passes() if each.config is None)
+        return sum(encoding, Flops(decoding(patches + 1, patches + 1), executed))
+
+    def preview(self, params: Params, batch: Batch, keys: PRNGKeyArray) -> dict[str, Panel]:
+        order, size = self.patch_order(keys), self.settings.model.patch_size
+        hidden = np.arange(len(keys))[:, None], order[:, self.view_patches :]
+        filled = patchify(unit_scale(batch.images), size).at[hidden].set(self.reconstruct(params, batch.images, order))
+        return super().preview(params, batch, keys) | {"reconstruction": Panel(unpatchify(filled, size))}

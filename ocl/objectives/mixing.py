@@ -41,6 +41,7 @@ class Mix(NamedTuple):
 
     @classmethod
     def draw(cls, key: PRNGKeyArray, size: int, mixup: float, cutmix: float) -> "Mix":
+        """Chooses between mixup and CutMix, whose alphas are given, and draws the mix."""
         switch, share, centre = jax.random.split(key, 3)
         cuts = jax.random.bernoulli(switch, 0.5 if mixup and cutmix else float(cutmix > 0))
         alpha = jnp.where(cuts, cutmix, mixup)

@@ -1,63 +1,121 @@
 """Occluded contrastive learning (Yang, Xu, Li and Zhang; arXiv 2411.09858), and the options that `ocl_plus` sets."""
 
-from functools import cached_property, partial
+import itertools
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from ocl.model.backbone import Images, Weights
+from ocl.config.settings import Traits
+from ocl.errors import InputError
+from ocl.model.backbone import Images
+from ocl.model.flops import Flops
 from ocl.model.projection import Projection
-from ocl.model.pure import PureModule
 from ocl.objectives.augment import view_images
-from ocl.objectives.base import Context, Objective, Parts
-from ocl.objectives.blocked import blocked_tsp_loss
+from ocl.objectives.base import Batch, Context, Loss, Panel, Params, State
+from ocl.objectives.masked import Masked
+from ocl.objectives.setting import setting
 from ocl.objectives.tsp import Kappa, tsp_loss
 from ocl.objectives.views import split_views
 
 Pairs = Float[Array, "batch 2 width"]
 
 
-class OccludedContrast(Objective):
-    """One encoder, with no momentum copy. In the paper both views come from one picture, and there is no head."""
+class OCL(Masked):
+    """One encoder matches two disjoint views of each image. The defaults are the paper's method."""
 
-    def forward(self, params: Weights, images: Images, keys: PRNGKeyArray) -> Pairs:
-        """Hides part of each image, splits what is visible into two disjoint views, and encodes both."""
-        views = self.views(keys)
-        if self.settings.changes_each_view:
-            images, views = jax.lax.collapse(view_images(images, keys, self.settings), 0, 2), _as_rows(views)
-        cls = self.backbone.embed_views(params["encoder"], images, views).reshape(len(keys), 2, -1)
-        return self._projection(params["projection"], cls) if self.settings.objective.head_depth else cls
+    num_views = 2
+
+    kappa: float = setting(1 / 64, "The concentration of the T-SP similarity. 0 is a scaled cosine.", at_least=0)
+    final_kappa: float | None = setting(None, "kappa moves to this value by the last step.", above=0)
+    temperature: float = setting(0.07, "The similarities are divided by this.", above=0)
+    contrast_size: int | None = setting(None, "Negatives come only from groups of this size.", at_least=2)
+    shared_centre: float = setting(0.0, "The share of each view that is central patches.", at_least=0, at_most=1)
+    separate_crops: bool = setting(False, "Whether each view draws its own crop and flip.")
+    colour_jitter: float = setting(0.0, "The strength of each view's colour jitter.", at_least=0, at_most=1)
+    greyscale: float = setting(0.0, "The chance that a view is made grey.", at_least=0, at_most=1)
+    head_depth: int = setting(0, "The number of linear layers in the projection head.", at_least=0, at_most=16)
+    head_width: int = setting(1024, "The width of the head's hidden layers.", at_least=2, at_most=32_768)
+    head_output: int = setting(128, "The width of the head's output.", at_least=2, at_most=32_768)
+
+    def forward(self, params: Params, state: State, batch: Batch, keys: PRNGKeyArray) -> Pairs:
+        """Hides part of each image, splits the visible patches into two disjoint views, and encodes both views."""
+        images, views = batch.images, self.views(keys)
+        if self.separate_crops or self.colour_jitter or self.greyscale:  # Each view is then an image of its own.
+            images, views = jax.lax.collapse(self.view_images(images, keys), 0, 2), views.reshape(2 * len(keys), 1, -1)
+        cls = self.encoder.embed_views(params["encoder"], images, views).reshape(len(keys), 2, -1)
+        return self.module("projection", params)(cls) if self.head_depth else cls
+
+    def loss(self, params: Params, state: State, cls: Pairs, context: Context) -> Loss:
+        """Each view must pick out its own image's other view from the batch."""
+        return tsp_loss(
+            cls[:, 0],
+            cls[:, 1],
+            kappa=self.kappa_at(context.progress),
+            temperature=self.temperature,
+            group_size=self.contrast_size,
+            mean_over_rows=context.mean_over_rows,
+        )
 
     def views(self, keys: PRNGKeyArray) -> Int[Array, "batch 2 view_patches"]:
-        settings, objective = self.settings, self.settings.objective
-        return split_views(keys, settings.patches, settings.view_patches, objective.mask, objective.shared_centre)
+        """The patches of each image's two views."""
+        return split_views(keys, self.settings.patches, self.view_patches, self.mask, self.shared_centre)
 
-    def loss(self, params: Weights, cls: Pairs, context: Context) -> tuple[Float[Array, ""], Parts]:
-        """Each view must pick out its own image's other view among `contrast_size` consecutive images."""
-        kappa, temperature = self.kappa(context.progress), self.settings.objective.temperature
-        group, block, mesh = self.settings.contrast_size, self.settings.loss_rows, context.mesh
-        if mesh and group > block:
-            return blocked_tsp_loss(cls, kappa, temperature, group, block, mesh), {}
-        groups = cls.reshape(-1, group, *cls.shape[1:])
-        group_loss = partial(tsp_loss, kappa=kappa, temperature=temperature)
-        return jax.vmap(group_loss)(groups[:, :, 0], groups[:, :, 1]).mean(), {}
+    def view_images(self, images: Images, keys: PRNGKeyArray) -> Float[Array, "batch 2 size size channels"]:
+        """The whole image behind each view, after any crop and colour change of its own."""
+        return view_images(images, keys, self.settings.data, self.separate_crops, self.colour_jitter, self.greyscale)
 
-    def kappa(self, progress: Float[Array, ""] | float) -> Kappa:
-        first, last = self.settings.objective.kappa, self.settings.objective.final_kappa
-        return first * (last / first) ** progress if last else first
+    def kappa_at(self, progress: Float[Array, ""] | float) -> Kappa:
+        """kappa, which moves to any `final_kappa` by an equal ratio each step."""
+        return self.kappa * (self.final_kappa / self.kappa) ** progress if self.final_kappa else self.kappa
 
-    def initial_params(self, encoder: dict[str, np.ndarray] | None = None) -> Parts:
-        parts = super().initial_params(encoder)
-        if self.settings.objective.head_depth:
-            parts["projection"] = self._projection.initial_weights(self.settings.seed, "projection")
-        return parts
+    @property
+    def head_widths(self) -> list[int]:
+        """The encoder's width, followed by the output width of each layer of the projection head."""
+        layers = [*[self.head_width] * (self.head_depth - 1), self.head_output] if self.head_depth else []
+        return [self.settings.model.width, *layers]
 
-    @cached_property
-    def _projection(self) -> PureModule:
-        dtype = self.backbone.compute.dtype
-        return PureModule(partial(Projection, self.settings.head_widths, dtype), dtype)
+    @property
+    def negatives(self) -> int:
+        return (self.contrast_size or self.settings.train.batch_size) - 1
+
+    def modules(self, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
+        return {"projection": Projection(self.head_widths, self.compute.dtype, rngs)} if self.head_depth else {}
+
+    def check(self) -> None:
+        super().check()
+        batch = self.settings.train.batch_size
+        if batch % (self.contrast_size or batch):
+            raise InputError(f"objective.contrast_size ({self.contrast_size}) must divide train.batch_size ({batch}).")
+        if self.final_kappa and not self.kappa:
+            raise InputError("objective.final_kappa is reached by equal ratios, so objective.kappa must be above 0.")
+
+    def warnings(self) -> list[str]:
+        if self.separate_crops and not self.settings.data.crop:
+            return ["data.crop is off, so objective.separate_crops gives the views no crops of their own."]
+        return []
+
+    def traits(self) -> Traits:
+        unused = ["objective.head_output", "objective.head_width"][self.head_depth :]
+        return Traits(crops_in_step=self.separate_crops, unused=unused)
+
+    def flops(self) -> Flops:
+        """Adds both views through any head, and one row of the loss."""
+        head = sum(2 * inputs * outputs for inputs, outputs in itertools.pairwise(self.head_widths))
+        return super().flops() + 3 * (2 * head + 2 * (self.negatives + 1) * self.head_widths[-1])
+
+    def preview(self, params: Params, batch: Batch, keys: PRNGKeyArray) -> dict[str, Panel]:
+        panels = map(
+            Panel, jnp.unstack(self.view_images(batch.images, keys), axis=1), jnp.unstack(self.views(keys), axis=1)
+        )
+        return {f"view {name}: {self.view_patches} of {self.settings.patches} patches": next(panels) for name in "AB"}
 
 
-def _as_rows(views: Int[Array, "batch 2 patches"]) -> Int[Array, "2*batch 1 patches"]:
-    return views.reshape(-1, 1, views.shape[2])
+class OCLPlus(OCL):
+    """OCL with a crop and colours for each view, and a projection head."""
+
+    separate_crops = True
+    colour_jitter = 0.4
+    greyscale = 0.2
+    head_depth = 3

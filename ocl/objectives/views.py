@@ -18,7 +18,7 @@ def example_keys(
 
 
 def batch_key(seed: UInt32[Array, ""] | int, step: Int[Array, ""] | int) -> PRNGKeyArray:
-    """A key for the step's batch as a whole: that of a row which no batch has."""
+    """A key for the step's batch as a whole. It is the key of a row number that no batch has."""
     return example_keys(seed, step, np.array([2**31 - 1]))[0]
 
 

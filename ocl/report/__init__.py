@@ -1,1 +1,1 @@
-"""Pages, figures and tables, from what a run's or a study's folder holds. Nothing here needs JAX."""
+"""Pages, figures and tables for runs, studies and analyses. Nothing here needs JAX."""

@@ -1,4 +1,4 @@
-"""A page that holds all that it shows, and the figures on it."""
+"""Renders self-contained HTML pages, and the figures on them."""
 
 import base64
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import matplotlib
+import matplotlib.style
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -18,17 +18,19 @@ from ocl.errors import InputError
 from ocl.runs.console import cost_in_words, duration, hours
 from ocl.runs.files import write_atomically
 
+DOTTED: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1}  # The style of a reference line.
+MARKERS = "os^DvPX*<>ph"
 _DISTINCT_COLOURS = 7
 _COLUMNS = 3
 _LEGEND_COLUMNS = 5
 _STYLE: Any = {
-    "text.parse_math": False,  # a level may have dollar signs in it
+    "text.parse_math": False,  # A level may contain dollar signs.
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-    "pdf.fonttype": 42,  # journals refuse the default, Type 3
+    "pdf.fonttype": 42,  # Journals refuse the default, which is Type 3.
     "svg.hashsalt": "ocl",
     # Okabe and Ito's colours, which stay apart with any colour vision.
     "axes.prop_cycle": "cycler(color=['#0072B2', '#E69F00', '#009E73', '#D55E00', '#CC79A7', '#56B4E9', '#000000'])",
@@ -37,32 +39,31 @@ _STYLE: Any = {
 
 @contextlib.contextmanager
 def drawing() -> Iterator[None]:
-    """Figures are made and saved within this block, whatever the user's own matplotlibrc says."""
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE)
+    """Applies ocl's plot style, whatever the user's matplotlibrc says. Make and save figures inside this block."""
+    with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
 
 
-def panels(rows: int, columns: int, width: float = 4.2) -> tuple[Figure, Any]:
-    figure = Figure((width * columns + 1, 3.1 * rows), layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False)
+def panels(
+    rows: int, columns: int, width: float = 4.2, height: float = 3.1, sharey: bool = False
+) -> tuple[Figure, Any]:
+    """Returns a figure and its two-dimensional array of axes. The sizes are those of one panel, in inches."""
+    figure = Figure((width * columns + 1, height * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, sharey=sharey, squeeze=False)
 
 
 def grid_of_panels(count: int, height: float = 3.1) -> tuple[Figure, Any]:
-    """In rows of three, as a flat array."""
-    rows = -(-count // _COLUMNS)
-    figure, axes = panels(rows, min(count, _COLUMNS), width=3.1)
-    figure.set_figheight(height * rows)
+    """Returns a figure with `count` panels in rows of three, and a flat array of their axes."""
+    figure, axes = panels(-(-count // _COLUMNS), min(count, _COLUMNS), 3.1, height)
     for axis in axes.flat[count:]:
         axis.set_visible(False)
     return figure, axes.flat[:count]
 
 
-def legend_above(figure: Figure, looks: Sequence[tuple[str, dict[str, Any]]]) -> Figure:
-    """In as many columns as fit. The figure grows by its height."""
-    lines, names = [Line2D([], [], **style) for _, style in looks], [name for name, _ in looks]
+def legend_above(figure: Figure, entries: Sequence[tuple[str, dict[str, Any]]]) -> Figure:
+    """Adds a legend of names and line styles above the panels, in as many columns as fit. The figure gets taller."""
+    lines, names = [Line2D([], [], **style) for _, style in entries], [name for name, _ in entries]
     for columns in range(_LEGEND_COLUMNS, 0, -1):
         legend = figure.legend(lines, names, loc="outside upper center", ncols=columns)
         width, height = (dots / figure.dpi for dots in legend.get_window_extent().size)
@@ -74,22 +75,25 @@ def legend_above(figure: Figure, looks: Sequence[tuple[str, dict[str, Any]]]) ->
 
 
 def colour_of(level: int, levels: int) -> Any:
+    """Returns the colour of one of a number of levels."""
     return f"C{level}" if levels <= _DISTINCT_COLOURS else matplotlib.colormaps["turbo"]((level + 0.5) / levels)
 
 
-def brief(text: str, most: int = 20) -> str:
-    """For a figure. SVG can hold neither control characters nor the stray bytes of a file's name."""
+def brief(text: str, limit: int = 20) -> str:
+    """Shortens text for a figure, and replaces the unprintable characters, which SVG cannot hold."""
     text = "".join(character if character.isprintable() else "?" for character in text)
-    return text if len(text) <= most else f"…{text[1 - most :]}"
+    return text if len(text) <= limit else f"…{text[1 - limit :]}"
 
 
 def saved(figure: Figure, kind: str) -> bytes:
+    """Returns the figure as a `pdf` or `svg` file. The file has no date, so the same figure gives the same bytes."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format=kind, metadata={"CreationDate" if kind == "pdf" else "Date": None})
     return buffer.getvalue()
 
 
 def render(template: str, **values: Any) -> bytes:
+    """Renders one of this package's Jinja templates. Every value is escaped."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ocl.report", ""),
         autoescape=True,
@@ -101,15 +105,14 @@ def render(template: str, **values: Any) -> bytes:
     return environment.get_template(template).render(version=__version__, **values).encode(errors="replace")
 
 
-def write_files(place: Path, files: Mapping[str, bytes]) -> None:
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes each file into the folder atomically."""
     try:
-        place.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         for name, contents in files.items():
-            write_atomically(place / name, contents)
+            write_atomically(folder / name, contents)
     except OSError as error:
-        raise InputError(
-            f"Cannot write the report in {place}: {error.strerror}. --out names another folder."
-        ) from error
+        raise InputError(f"Cannot write the report in {folder}: {error.strerror}. Choose another --out.") from error
 
 
 def _inline(figure: Figure) -> str:

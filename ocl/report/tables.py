@@ -19,48 +19,51 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 
 def results_csv(analysis: Analysis, limits: Mapping[str, Mapping[str, Any]] | None) -> bytes:
-    """An audit has `limits` for each cell."""
+    """Returns a row for each run. An audit also has the theoretical `limits` of each cell."""
     study, metrics = analysis.study, metrics_of(analysis.study)
-    tuning = ["finetune_status", "finetune_device_hours"] * (study.finetune is not None)
-    followed = ("learning_rate", "tokens_per_view", "negatives")
-    header = [*study.factors, "seed", "status", *metrics, "loss", "updates", "images_seen", *followed]
+    tuning = [] if study.finetune is None else ["finetune_status", "finetune_device_hours"]
+    derived = ("learning_rate", "tokens_per_view", "negatives")
+    header = [*study.factors, "seed", "status", *metrics, "loss", "updates", "images_seen", *derived]
     rows = [
         [
             *result.cell.levels.values(),
             *(result.seed, result.status, *map(result.scores.get, metrics), result.loss),
-            *(result.cost["steps"], result.cost["images_seen"], *(getattr(result.cell, name) for name in followed)),
+            *(result.cost["steps"], result.cost["images_seen"], *(getattr(result.cell, name) for name in derived)),
             *(result.cost[name] for name in ("nominal_flops", *_HOURS)),
             *(getattr(result, name) for name in tuning),
             *(limits[result.cell.name][name] for name in _LIMITS if limits),
         ]
         for result in analysis.results
     ]
-    return as_csv([[*header, "nominal_flops", *_HOURS, *tuning, *_LIMITS * bool(limits)], *rows])
+    return as_csv([[*header, "nominal_flops", *_HOURS, *tuning, *(_LIMITS if limits else ())], *rows])
 
 
 def effects_csv(analysis: Analysis) -> bytes:
+    """Returns a row for each effect that has an estimate."""
     known = [effect for effect in analysis.effects if effect.estimate is not None]
     return as_csv([_EFFECT_COLUMNS, *([getattr(effect, name) for name in _EFFECT_COLUMNS] for effect in known)])
 
 
 def as_csv(rows: Sequence[Sequence[Any]]) -> bytes:
+    """Returns rows as a CSV file in which no cell can be taken for a formula."""
     text = io.StringIO()
     csv.writer(text).writerows([map(_no_formula, row) for row in rows])
     return text.getvalue().encode(errors="replace")
 
 
 def _no_formula(value: Any) -> Any:
-    """A spreadsheet evaluates text that starts with one of these, unless an apostrophe comes first."""
+    """Puts an apostrophe before text that a spreadsheet would evaluate."""
     is_formula = isinstance(value, str) and value.startswith(tuple("=+-@\t\r"))
     return f"'{value}" if is_formula and not re.fullmatch(r"-[\d.]+(e[+-]\d+)?", value) else value
 
 
 def mean_and_deviation(summary: dict[str, Any], plus_minus: str = " ± ", digits: int = 1) -> str:
+    """Formats a summary over seeds, such as `71.2 ± 0.4`."""
     return plus_minus.join(f"{summary[name]:.{digits}f}" for name in ("mean", "std") if summary[name] is not None)
 
 
 def latex_table(analysis: Analysis) -> bytes:
-    """It needs no package."""
+    """Returns a LaTeX table of the cells, which needs no package."""
     study, metrics = analysis.study, metrics_of(analysis.study)
     header = [*map(study.short, study.factors), *map(METRICS.__getitem__, metrics), "seeds", "updates", "device-hours"]
     rows = [

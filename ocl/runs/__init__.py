@@ -1,1 +1,1 @@
-"""The run folder: its settings, metrics, checkpoints and ledger."""
+"""The run folder, which holds a run's settings, metrics, checkpoints and ledger."""

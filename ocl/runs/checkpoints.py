@@ -5,7 +5,7 @@ import errno
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,35 +17,48 @@ _MANIFEST = "manifest.json"
 
 
 class Checkpoints:
-    """`STEP/state` is Orbax's. `STEP/manifest.json` has a checksum of each of its files, and the cost so far."""
+    """A run's checkpoints. Orbax writes `STEP/state`, and `STEP/manifest.json` has its checksums and its cost."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
     def latest(self) -> int | None:
+        """The newest checkpoint's step. Its files are not checked."""
         return max(self.steps(), default=None)
 
     def state(self, step: int) -> Path:
+        """The folder that Orbax reads."""
         return self.folder / str(step) / "state"
 
     def manifest(self, step: int) -> dict[str, Any]:
+        """A checkpoint's checksums and cost, or an empty dict if it has no manifest."""
         return read_json(self.folder / str(step) / _MANIFEST) or {}
 
-    @contextlib.contextmanager
-    def writing(self, step: int, milestone: bool, cost: dict[str, float]) -> Iterator[Path]:
-        """Yields the path to write the state to. The checkpoint gets its name only once it is complete."""
-        draft = self.folder / f".partial-{step}"
-        draft.mkdir(parents=True)
-        try:
-            yield draft / "state"
-            files = {str(path.relative_to(draft)): _checksum(path) for path in draft.rglob("*") if path.is_file()}
-            write_json(draft / _MANIFEST, {"step": step, "milestone": milestone, "cost": cost, "files": files})
-            draft.rename(self.folder / str(step))
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    def draft(self, step: int) -> Path:
+        """Makes the folder that a step's arrays are written to. Every process that writes may call this."""
+        state = self._partial(step) / "state"
+        for folder in (self.folder, state.parent, state):  # A run folder that has been moved is not made again.
+            folder.mkdir(exist_ok=True)
+        return state
+
+    def checksums(self, step: int, within: Path, known: Mapping[str, int] = {}) -> dict[str, int]:
+        """The checksum of each file in a folder of a draft. The `known` files are not read again."""
+        files = {str(path.relative_to(self._partial(step))): path for path in within.rglob("*") if path.is_file()}
+        return {name: _checksum(path) for name, path in files.items() if name not in known} | dict(known)
+
+    def commit(self, step: int, facts: Mapping[str, Any], known: Mapping[str, int] = {}) -> None:
+        """Gives a complete draft its manifest and its name. `known` has the checksums that the writers took."""
+        draft = self._partial(step)
+        write_json(draft / _MANIFEST, {"step": step, **facts, "files": self.checksums(step, draft, known)})
+        draft.rename(self.folder / str(step))
+
+    def discard_draft(self, step: int) -> None:
+        """Removes a step's draft, if it has one."""
+        shutil.rmtree(self._partial(step), ignore_errors=True)
 
     def prune(self, keep: int) -> None:
         """Removes all but the newest `keep` checkpoints and the milestones."""
@@ -53,7 +66,7 @@ class Checkpoints:
             # An unreadable manifest may be a milestone's, and NFS cannot remove a file that a reader has open.
             with contextlib.suppress(InputError, OSError):
                 if not self.manifest(step).get("milestone"):
-                    shutil.rmtree((self.folder / str(step)).rename(self.folder / f".partial-{step}"))
+                    shutil.rmtree((self.folder / str(step)).rename(self._partial(step)))
 
     def damage(self, step: int) -> str | None:
         """What is wrong with a checkpoint, if anything."""
@@ -61,6 +74,8 @@ class Checkpoints:
             files = self.manifest(step).get("files")
             if not files:
                 return f"{_MANIFEST} is missing"
+            if not any(name.endswith(".ocdbt") for name in files):  # as in format 1, if the path had a backslash
+                return "it holds no arrays"
             changed = (name for name, crc in files.items() if _checksum(self.folder / str(step) / name) != crc)
             return next((f"{name} is not as it was written" for name in changed), None)
         except FileNotFoundError as error:
@@ -92,6 +107,9 @@ class Checkpoints:
         for damaged in self.steps():
             if step is None or damaged > step:
                 (self.folder / str(damaged)).rename(tempfile.mkdtemp(prefix=f"damaged-{damaged}-", dir=self.folder))
+
+    def _partial(self, step: int) -> Path:
+        return self.folder / f".partial-{step}"
 
 
 def _checksum(path: Path) -> int:

@@ -45,12 +45,28 @@ class _LogFile(logging.Handler):
             file.write(self.format(record) + "\n")
 
 
+@contextlib.contextmanager
+def keeping_root_logger() -> Iterator[None]:
+    """Stops libraries from configuring the root logger within the block.
+
+    absl, through which Orbax and Grain log, calls `logging.basicConfig()` whenever the root logger has no handler. So
+    the root logger holds Python's fallback handler for the length of the block, which prints what it would anyway.
+    """
+    with contextlib.ExitStack() as restore:
+        if not logging.root.handlers and logging.lastResort:
+            logging.root.addHandler(logging.lastResort)
+            restore.callback(logging.root.removeHandler, logging.lastResort)
+        yield
+
+
 def log_ending(error: OclError) -> None:
+    """Logs why a command ended early. A requested stop is logged as information, and not as an error."""
     log.log(logging.INFO if isinstance(error, StoppedError) else logging.ERROR, "%s", error)
 
 
 @contextlib.contextmanager
 def also_logging_to(path: Path) -> Iterator[None]:
+    """Copies ocl's messages to a file for the length of the block."""
     path.parent.mkdir(exist_ok=True)
     handler = _LogFile(path)
     log.addHandler(handler)
@@ -61,21 +77,25 @@ def also_logging_to(path: Path) -> Iterator[None]:
 
 
 def duration(seconds: float) -> str:
+    """Formats a time in seconds, minutes or hours, whichever suits its size."""
     if seconds < 100:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
 def hours(value: float) -> str:
+    """Formats a number of hours with about three significant digits."""
     return f"{value:,.1f}" if value >= 100 else f"{value:.3g}" if value >= 0.001 else f"{value:.4f}"
 
 
 def cost_in_words(cost: Mapping[str, Any]) -> str:
+    """Formats a cost as wall-clock hours, device-hours and any GPU-hours."""
     names = {"wall_hours": "wall-clock hours", "device_hours": "device-hours", "gpu_hours": "GPU-hours"}
     return ", ".join(f"{hours(cost[key])} {name}" for key, name in names.items() if cost[key] or key != "gpu_hours")
 
 
 def counted(number: int, noun: str) -> str:
+    """Formats a number with its noun, as in `1 image` or `2,000 images`."""
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
 
 
@@ -85,10 +105,13 @@ _FORMATS |= {"finetune_top1": "fine-tuned {:.1f}%"}
 
 
 def describe(row: Mapping[str, float]) -> str:
+    """Formats the main values of a row of metrics."""
     return "  ".join(template.format(row[name]) for name, template in _FORMATS.items() if name in row)
 
 
 class ProgressDisplay:
+    """Shows the progress of training: a bar on a terminal, and otherwise a line every ten seconds."""
+
     def __init__(self, first_step: int, steps: int) -> None:
         self._steps, self._last_line = steps, -_LINE_SECONDS
         self._on_terminal = sys.stderr.isatty()
@@ -110,6 +133,7 @@ class ProgressDisplay:
                 self._bar.stop()
 
     def update(self, step: int, seconds_left: float | None, row: Mapping[str, float] | None) -> None:
+        """Shows a finished step. `row` holds the step's metrics, if the step was logged."""
         left = "" if seconds_left is None else f"  {duration(seconds_left)} left"
         if row:
             self._latest = describe({name: row[name] for name in ("loss", "images_per_second") if name in row})
@@ -124,7 +148,10 @@ class ProgressDisplay:
 def with_progress(
     items: Iterable[Item], total: int, doing: str, size: Callable[[Item], int] = lambda item: 1, lines: bool = True
 ) -> Iterator[Item]:
-    """Passes `items` on, and shows how far their sizes have come towards `total`. A log gets `lines` for the bar."""
+    """Yields `items`, and shows a bar of their summed `size` out of `total`.
+
+    When standard error is not a terminal, a line is logged every ten seconds instead, unless `lines` is false.
+    """
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     on_terminal, done = sys.stderr.isatty(), 0
     bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)

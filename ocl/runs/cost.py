@@ -1,4 +1,4 @@
-"""Adding up attempts into what a run cost."""
+"""Adds up the attempts in a run's ledger into the run's cost."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,32 +8,35 @@ from ocl.runs.clock import PHASES
 from ocl.runs.folder import Parent, RunFolder
 from ocl.runs.ledger import Attempt
 
-# The figures that a checkpoint hands on to the runs that start from it.
+# The figures that a checkpoint passes on to the runs that start from it.
 INHERITED = ("wall_hours", "device_hours", "gpu_hours", "images_seen", "nominal_flops", "executed_flops")
 
 
-class Work(NamedTuple):
-    """An attempt, with the steps that it ran and those that no later attempt had to repeat."""
+class AttemptWork(NamedTuple):
+    """An attempt, and how much of its training was kept."""
 
     attempt: Attempt
-    ran: int
-    kept: int
+    ran: int  # the steps that it ran
+    kept: int  # the steps that no later attempt had to repeat
 
     @property
     def kept_seconds(self) -> float:
+        """The time that the kept steps took."""
         return self.attempt.seconds["steps"] * self.kept / max(self.ran, 1)
 
 
-def work_of(attempts: Sequence[Attempt]) -> Iterator[Work]:
+def work_of(attempts: Sequence[Attempt]) -> Iterator[AttemptWork]:
+    """Yields each attempt with the number of steps that it ran and kept."""
     for number, attempt in enumerate(attempts):
         restarts = [later.first_step for later in attempts[number + 1 :]]
-        # A checkpoint can be newer than its attempt's last heartbeat. But a fork that died while it listed its data
-        # had not yet learnt its first step, and must not be credited with its parent's.
+        # A checkpoint can be newer than its attempt's last heartbeat, so the next attempt's first step also counts.
+        # The exception is a fork that died before it found its devices. Its parent's steps are not its own.
         reached = max([attempt.last_step, *restarts[:1]]) if attempt.devices else attempt.last_step
-        yield Work(attempt, reached - attempt.first_step, max(min([reached, *restarts]) - attempt.first_step, 0))
+        yield AttemptWork(attempt, reached - attempt.first_step, max(min([reached, *restarts]) - attempt.first_step, 0))
 
 
-def totals(work: Sequence[Work]) -> dict[str, Any]:
+def totals(work: Sequence[AttemptWork]) -> dict[str, Any]:
+    """Returns the hours, steps, FLOPs and utilisation of the given attempts together."""
     attempts = [item.attempt for item in work]
     wall = sum(attempt.wall_seconds for attempt in attempts)
     rated = [item for item in work if item.attempt.peak_tflops]
@@ -61,26 +64,28 @@ def totals(work: Sequence[Work]) -> dict[str, Any]:
     }
 
 
-def _executed_flops(work: Sequence[Work]) -> int:
+def _executed_flops(work: Sequence[AttemptWork]) -> int:
     return sum(item.ran * item.attempt.executed_flops_per_step for item in work)
 
 
 def own_cost(attempts: Sequence[Attempt]) -> dict[str, Any]:
+    """Returns the `totals` of a run's attempts, without anything that it inherited."""
     return totals(list(work_of(attempts)))
 
 
 def cost_with_inheritance(attempts: Sequence[Attempt], parent: Parent | None) -> dict[str, float]:
+    """Returns the `INHERITED` figures of a run, including those of the checkpoint that it started from."""
     own = own_cost(attempts)
     return {name: own[name] + (parent.cost[name] if parent and parent.cost else 0) for name in INHERITED}
 
 
 def account(run: RunFolder) -> dict[str, Any]:
-    """A run's totals, what it inherited, and each attempt."""
-    record, work = run.record(), list(work_of(ledger.read(run)))
+    """Returns a run's totals, what it inherited, and the details of each attempt."""
+    metadata, work = run.metadata(), list(work_of(ledger.read(run)))
     return {
         "workdir": str(run),
         **totals(work),
-        "parent": vars(record.parent) if record and record.parent else None,
+        "parent": vars(metadata.parent) if metadata and metadata.parent else None,
         "attempt_details": [
             vars(attempt) | {"wall_hours": attempt.wall_seconds / 3600, "steps_lost": ran - kept}
             for attempt, ran, kept in work
@@ -89,6 +94,6 @@ def account(run: RunFolder) -> dict[str, Any]:
 
 
 def combined(runs: Sequence[RunFolder]) -> dict[str, Any]:
-    """The totals of several runs. Inherited cost is left out, so that a parent never counts twice."""
+    """Returns the totals of several runs. Inherited cost is left out, so that a parent never counts twice."""
     work = [item for run in runs for item in work_of(ledger.read(run))]
     return {**totals(work), "runs": [account(run) for run in runs]}

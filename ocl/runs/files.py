@@ -1,11 +1,11 @@
-"""Files that are whole at every moment, whoever is killed and whoever is reading."""
+"""Atomic file writes, and JSON and JSON Lines files."""
 
 import contextlib
 import errno
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,7 +13,7 @@ from ocl.errors import InputError
 
 
 def check_can_write(out: Path) -> None:
-    """For a file that is written after long work. Its folder need not exist yet."""
+    """Raises if the file `out` could not be written later. Its folder need not exist yet."""
     folder = next(filter(Path.exists, out.absolute().parents))
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InputError(f"Cannot write in {out.parent}: {folder} is not a folder that you may write to.")
@@ -21,25 +21,26 @@ def check_can_write(out: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` once it is complete."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    """Opens a temporary file, which atomically replaces `path` if the block ends without an error."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    """Writes a file so that a reader sees either its old or its new contents."""
     with replacing(path) as file:
         file.write(data)
 
 
 def _read(path: Path) -> bytes:
-    """On NFS, a file that another host replaces in the middle of a read is stale, and must be opened again."""
+    """Reads a file. On NFS, a read fails as stale if another host replaces the file, so the read is retried."""
     for _ in range(4):
         try:
             return path.read_bytes()
@@ -50,11 +51,12 @@ def _read(path: Path) -> bytes:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes a JSON file atomically."""
     write_atomically(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
 def read_json(path: Path) -> Any:
-    """A JSON file's value, or None if there is no such file."""
+    """Returns a JSON file's value, or None if there is no such file."""
     try:
         return json.loads(_read(path))
     except (FileNotFoundError, NotADirectoryError):
@@ -64,20 +66,37 @@ def read_json(path: Path) -> Any:
 
 
 def write_rows(path: Path, rows: Iterable[Any]) -> None:
+    """Writes a JSON Lines file atomically."""
     write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
 
 def append_row(path: Path, row: Any) -> None:
+    """Appends one row to a JSON Lines file."""
     with path.open("a") as file:
         file.write(json.dumps(row) + "\n")
 
 
 def read_rows(path: Path) -> list[Any]:
-    """The rows of a JSON Lines file, without a last line that its writer did not finish."""
+    """Returns the rows of a JSON Lines file, without an unfinished last line. A missing file has no rows."""
     try:
-        *lines, _unfinished = _read(path).split(b"\n")
-        return [json.loads(line) for line in lines if line.strip()]
-    except FileNotFoundError:
-        return []
+        return [json.loads(line) for line in _finished_lines(path)]
     except ValueError as error:
         raise InputError(f"{path} has a line that is not valid JSON: {error}.") from error
+
+
+def read_intact_rows(path: Path, is_intact: Callable[[dict[str, Any]], bool]) -> tuple[list[dict[str, Any]], int]:
+    """Returns the intact rows of a log, and the number of other lines. A crash can damage an appended file."""
+    lines, rows = _finished_lines(path), []
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            if isinstance(row := json.loads(line), dict) and is_intact(row):
+                rows.append(row)
+    return rows, len(lines) - len(rows)
+
+
+def _finished_lines(path: Path) -> list[bytes]:
+    try:
+        *lines, _unfinished = _read(path).split(b"\n")
+    except FileNotFoundError:
+        return []
+    return [line for line in lines if line.strip()]

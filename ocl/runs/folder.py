@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from ocl.config.schedule import Schedule
-from ocl.config.settings import Settings
-from ocl.config.validate import resolve
+from ocl.config.settings import OBJECTIVE_GROUPS, Settings, Traits, flatten
+from ocl.config.values import checked
 from ocl.errors import InputError
+from ocl.runs import format1
+from ocl.runs.anchor import Anchor
 from ocl.runs.checkpoints import Checkpoints
 from ocl.runs.files import read_json, write_atomically, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HARMLESS = {".DS_Store", "lost+found"}
 
 
@@ -33,12 +35,13 @@ class Parent:
 
     @property
     def first_step(self) -> int:
+        """The step at which a run with this parent starts."""
         return (self.step or 0) if self.kind == "fork" else 0
 
 
 @dataclass(frozen=True)
-class Record:
-    """What is fixed when a run starts."""
+class RunMetadata:
+    """What is fixed when a run starts, as its config.json holds it."""
 
     settings: Settings
     schedule: Schedule
@@ -47,19 +50,33 @@ class Record:
     parent: Parent | None
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        """The contents of config.json."""
+        settings = {"settings": self.settings.to_dict(), "traits": dataclasses.asdict(self.settings.traits)}
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), **settings}
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Record":
-        parent = Parent(**saved["parent"]) if saved["parent"] else None
-        return cls(resolve(saved["settings"]), Schedule(**saved["schedule"]), saved["data"], saved["versions"], parent)
+    def from_json(cls, saved: Mapping[str, Any]) -> "RunMetadata":
+        """Reads config.json as plain data. The objective that it names is not imported."""
+        traits = format1.traits(saved["settings"]) if saved["format_version"] == 1 else Traits(**saved["traits"])
+        values = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in flatten(saved["settings"]).items()
+        }
+        values |= {key: checked(key, value) for key, value in values.items() if not key.startswith(OBJECTIVE_GROUPS)}
+        settings, parent = (
+            Settings(traits=traits).replace(values),
+            Parent(**saved["parent"]) if saved["parent"] else None,
+        )
+        return cls(settings, Schedule(**saved["schedule"]), saved["data"], saved["versions"], parent)
 
     @property
     def first_step(self) -> int:
+        """The step at which the run started, which is 0 unless it is a fork."""
         return self.parent.first_step if self.parent else 0
 
 
 class RunFolder:
+    """The paths within a run's folder, and its metadata. The folder need not exist yet."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if str(path).startswith("gs:/"):
             raise InputError(
@@ -82,6 +99,9 @@ class RunFolder:
         self.stop_request = self.path / "stop-request"
         self.lock = self.path / ".ocl-lock"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.rehearsal = self.path / ".trial-checkpoint"
+        self.parent_copy = self.path / ".parent-checkpoint"
+        self.anchor = Anchor(self.path)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -95,29 +115,32 @@ class RunFolder:
         return run
 
     def is_run(self) -> bool:
+        """Whether a run has been submitted or begun here."""
         return self.lock.exists() or self._saved() is not None
 
-    def record(self) -> Record | None:
-        """None until a run has passed its checks here. A folder that holds something else is an error."""
+    def metadata(self) -> RunMetadata | None:
+        """The metadata, or None until a run has passed its checks here. Raises if the folder holds other files."""
         saved = self._saved()
         if saved is None:
             self._check_unused()
             return None
         if saved["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self} has format {saved['format_version']}, from a newer ocl. Upgrade to open it.")
-        return Record.from_json(saved)
+        return RunMetadata.from_json(saved)
 
-    def write_record(self, record: Record) -> None:
-        write_json(self.config, record.to_json())
+    def write_metadata(self, metadata: RunMetadata) -> None:
+        """Replaces config.json."""
+        write_json(self.config, metadata.to_json())
 
     def write_index(self, name: str, index: Mapping[str, Any]) -> None:
+        """Keeps the listing of a data source, so that a resume need not list it again."""
         buffer = io.BytesIO()
         np.savez_compressed(buffer, **index)
         self.indexes.mkdir(exist_ok=True)
         write_atomically(self.indexes / f"{name}.npz", buffer.getvalue())
 
     def read_index(self, name: str) -> dict[str, np.ndarray] | None:
-        """None if the index is lost: the source is then listed again, and its fingerprint still checked."""
+        """A kept listing, or None if it is lost. The source is then listed again, and its fingerprint is checked."""
         try:
             with np.load(self.indexes / f"{name}.npz") as arrays:
                 return dict(arrays)
@@ -141,29 +164,30 @@ class RunFolder:
 
 
 def foreign_entries(folder: Path) -> list[str]:
-    """What keeps a folder from counting as empty."""
+    """The names of the entries that keep a folder from counting as empty."""
     return sorted({entry.name for entry in folder.glob("*")} - _HARMLESS)
 
 
 def split_checkpoint_name(name: str | os.PathLike[str]) -> tuple[str, int | None]:
+    """Splits `DIR@STEP` into the folder and the step, which is None if it is not given."""
     path, at, step = str(name).rpartition("@")
     return (path, int(step)) if at and step.isdecimal() and not Path(name).is_dir() else (str(name), None)
 
 
-def find_checkpoint(name: str | os.PathLike[str]) -> tuple[RunFolder, Record, int]:
+def find_checkpoint(name: str | os.PathLike[str]) -> tuple[RunFolder, RunMetadata, int]:
     """The run and step that `DIR` or `DIR@STEP` names. Without a step, it is the newest whole checkpoint."""
     path, step = split_checkpoint_name(name)
     run = RunFolder.existing(path)
-    record, steps = run.record(), run.checkpoints.steps()
-    if record is None or not steps:
+    metadata, steps = run.metadata(), run.checkpoints.steps()
+    if metadata is None or not steps:
         raise InputError(f"{run} has no checkpoint yet.")
     if step is None:
         newest = run.checkpoints.newest_whole()
         if newest is None:
             raise InputError(f"The only checkpoint of {run} is damaged.")
-        return run, record, newest
+        return run, metadata, newest
     if step not in steps:
         raise InputError(f"{run} has no checkpoint at step {step}. It has: {', '.join(map(str, steps))}.")
     if damage := run.checkpoints.damage(step):
         raise InputError(f"The checkpoint {name} is damaged: {damage}.")
-    return run, record, step
+    return run, metadata, step

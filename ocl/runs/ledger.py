@@ -20,6 +20,8 @@ QUEUE_VARIABLE = "OCL_QUEUE_SECONDS"
 
 @dataclass
 class Attempt:
+    """One start of a run: where it ran, how long each phase took, and how it ended."""
+
     attempt: int
     id: str
     started: float  # Unix time, as is `heartbeat`
@@ -38,6 +40,9 @@ class Attempt:
     peak_tflops: float | None = None  # of one device
     nominal_flops_per_step: int = 0
     executed_flops_per_step: int = 0
+    kernels: dict[str, str] = field(default_factory=dict)  # by setting, as in {"model.attention": "pallas"}
+    code_hashes: dict[str, str] = field(default_factory=dict)  # of the user's own objective or optimiser
+    code_changed: bool = False  # whether --allow-code-change let this attempt resume with other code
     scored_split: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     outcome: str | None = None  # None while it runs, and for ever if it is killed
@@ -45,10 +50,12 @@ class Attempt:
 
     @property
     def wall_seconds(self) -> float:
+        """The time from the start of the process to its last heartbeat."""
         return sum(self.seconds.values())
 
 
 def read(run: RunFolder) -> list[Attempt]:
+    """A run's attempts, oldest first."""
     return [Attempt(**row) for row in read_rows(run.ledger)]
 
 
@@ -76,6 +83,7 @@ class Recorder:
         threading.Thread(target=self._beat, name="ledger", daemon=True).start()
 
     def start_at(self, step: int) -> None:
+        """Notes the step that this attempt starts from."""
         with self._lock:
             self.attempt.first_step = self._clock.step = step
 
@@ -87,6 +95,7 @@ class Recorder:
             return [*self._earlier, dataclasses.replace(self.attempt)]
 
     def close(self, ending: OclError | None) -> None:
+        """Writes how the attempt ended. Only the first call counts."""
         with self._lock:
             if not self._closed.is_set():
                 self.attempt.outcome = ending.outcome if ending else "done"
@@ -119,6 +128,8 @@ class Recorder:
             self._write(attempts)
 
     def _write(self, attempts: list[Attempt]) -> None:
+        if self._run.anchor.has_moved():  # Another run may have the old path by now.
+            return
         if attempts:
             write_rows(self._run.ledger, map(dataclasses.asdict, attempts))
         else:

@@ -1,4 +1,4 @@
-"""An accuracy with its interval, and the results that `ocl eval` keeps in a run folder."""
+"""Accuracies with confidence intervals, and the results that `ocl eval` saves in a run folder."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def accuracy(right: int, examples: int) -> dict[str, Any]:
-    """Top-1 in percent, with Wilson's 95% interval over the examples."""
+    """Returns top-1 accuracy in percent, with Wilson's 95% interval over the examples."""
     centre = (right + _Z**2 / 2) / (examples + _Z**2)
     reach = _Z * (right * (examples - right) / examples + _Z**2 / 4) ** 0.5 / (examples + _Z**2)
     interval = [max(100 * (centre - reach), 0.0), min(100 * (centre + reach), 100.0)]
@@ -20,12 +20,16 @@ def accuracy(right: int, examples: int) -> dict[str, Any]:
 
 
 def logged(row: dict[str, Any], name: str) -> dict[str, Any]:
-    """An accuracy in a row of metrics.jsonl, with its interval."""
+    """Returns the `accuracy` that is named `name` in a row of metrics.jsonl."""
     return accuracy(round(row[name] * row["examples"] / 100), row["examples"])
 
 
-def keep(run: RunFolder, result: dict[str, Any], question: Any) -> str:
-    """Asking the same `question` of the same checkpoint replaces the answer, and any other adds a file."""
+def save(run: RunFolder, result: dict[str, Any], question: Any) -> str:
+    """Saves a result in the run folder, and returns the file's path.
+
+    `question` holds the evaluation's options. A result replaces an earlier one only if it has the same protocol, step
+    and options.
+    """
     digest = hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()[:8]
     path = run.scores / f"{result['protocol']}-{result['step']}-{digest}.json"
     run.scores.mkdir(exist_ok=True)
@@ -33,6 +37,6 @@ def keep(run: RunFolder, result: dict[str, Any], question: Any) -> str:
     return str(path)
 
 
-def kept(run: RunFolder, step: int | None = None) -> list[dict[str, Any]]:
-    """The results for one step, or for all."""
+def saved(run: RunFolder, step: int | None = None) -> list[dict[str, Any]]:
+    """Returns the saved results for one step, or for all steps."""
     return [read_json(path) for path in sorted(run.scores.glob(f"[!.]*-{'*' if step is None else step}-*.json"))]

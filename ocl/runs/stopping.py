@@ -5,12 +5,14 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from ocl.errors import StoppedError
 from ocl.runs.files import write_atomically
-from ocl.runs.folder import RunFolder
+
+if TYPE_CHECKING:  # This module imports quickly, so that a command handles signals from its first moments.
+    from ocl.runs.folder import RunFolder
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 CANCELLED = "it was cancelled"
@@ -18,40 +20,53 @@ OVER_BUDGET = "it reached train.max_device_hours"
 TOO_DAMAGED = "the share of damaged files passed data.max_damaged"
 
 
-def request_stop(run: RunFolder, reason: str) -> None:
+def request_stop(run: "RunFolder", reason: str) -> None:
+    """Asks the run to save and stop, by writing the reason to a file in its folder."""
     write_atomically(run.stop_request, reason.encode())
 
 
-def requested_stop(run: RunFolder) -> str | None:
+def requested_stop(run: "RunFolder") -> str | None:
+    """Returns why the run has been asked to stop, or None if it has not been asked."""
     try:
         return run.stop_request.read_text() or CANCELLED
     except FileNotFoundError:
         return None
 
 
-class StopRequest:
-    """Within its block, a signal only sets `reason`. The loop acts on it between steps."""
+@contextlib.contextmanager
+def handling_signals(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Installs a signal handler for the length of the block. Python allows that only on the main thread."""
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                restore.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+        yield
+
+
+class StopRequest(contextlib.ExitStack):
+    """A block within which a signal only sets `reason`. The training loop acts on that between steps.
+
+    Blocks may be nested. The inner block then starts with the reason that the outer block has received.
+    """
 
     def __init__(self) -> None:
+        super().__init__()
         self.reason: str | None = None
         self._first_interrupt: float | None = None
-        self._handlers: dict[int, Any] = {}
         self._over = threading.Event()
 
     def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is threading.main_thread():
-            for number in SIGNALS:
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
-                    self._handlers[number] = signal.signal(number, self._on_signal)
+        outer = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        # nohup leaves SIGHUP ignored, and the run must then outlive its terminal.
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self.enter_context(handling_signals(SIGNALS[:2] if under_nohup else SIGNALS, self._on_signal))
+        self.callback(self._over.set)
+        if isinstance(outer, StopRequest):
+            self.reason = self.reason or outer.reason
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._over.set()
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
     def poll(self, look: Callable[[], str | None]) -> None:
-        """Asks `look` for a reason twice a second, on a thread, as a shared file system can be slow."""
+        """Asks `look` for a reason twice a second. A thread does this, because a shared file system can be slow."""
 
         def watch() -> None:
             while not self.reason and not self._over.wait(0.5):
@@ -68,5 +83,5 @@ class StopRequest:
             self._first_interrupt = time.monotonic()
             with contextlib.suppress(OSError):
                 os.write(2, b"\nSaving a checkpoint. Press Ctrl-C again to leave without it.\n")
-        elif time.monotonic() - self._first_interrupt > 1:  # a launcher may pass one Ctrl-C on a second time
+        elif time.monotonic() - self._first_interrupt > 1:  # A launcher may forward the same Ctrl-C a second time.
             raise StoppedError("Stopped by a second Ctrl-C. The same command resumes from the last checkpoint.")

@@ -11,13 +11,20 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "nu
 
 
 def versions() -> dict[str, str]:
-    """`code` is a digest of ocl's source, which tells two checkouts of one version apart."""
-    sources = sorted(Path(ocl.__file__).parent.rglob("*.py"))
-    recipes = Path(ocl.__file__).parent / "configs"  # inside the package only when installed from a wheel
-    code = b"".join(path.read_bytes() for path in sources if path.parent != recipes and path.stem != "__init__")
+    """Returns the versions of ocl, Python and the main libraries.
+
+    The entry `code` is a hash of ocl's source, which tells two checkouts of one version apart.
+    """
     return {
         "ocl": ocl.__version__,
-        "code": hashlib.sha256(code).hexdigest()[:12],
+        "code": source_digest(Path(ocl.__file__).parent),
         "python": ".".join(platform.python_version_tuple()[:2]),
         **{name: metadata.version(name) for name in _LIBRARIES},
     }
+
+
+def source_digest(package: Path) -> str:
+    """Returns a hash of the Python files in a package, other than its recipes."""
+    recipes = package / "configs"  # inside the package only when installed from a wheel
+    sources = [path for path in sorted(package.rglob("*.py")) if not path.is_relative_to(recipes)]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]

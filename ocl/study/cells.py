@@ -1,31 +1,33 @@
 """From a design to the settings of every run, under the study's controls. All are checked before any starts."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from ocl import preflight
-from ocl.config.recipes import configure
+from ocl.config.recipes import Recipe, configure, objective_named
 from ocl.config.schedule import Schedule
-from ocl.config.settings import FINETUNE, SPECS, Settings, flatten
+from ocl.config.settings import CODE_SETTINGS, Settings, affects_result, flatten
 from ocl.config.validate import resolve, with_fitting_batch
-from ocl.config.values import checked, parse_overrides
+from ocl.config.values import checked, parse_overrides, specs_for
 from ocl.data.dataset import Dataset, digests
-from ocl.data.examples import spread
-from ocl.data.sources import HOLDOUT, USUAL_HOLDOUT, locate
-from ocl.data.survey import SAMPLE
+from ocl.data.examples import evenly_spaced
+from ocl.data.sources import DEFAULT_HOLDOUT, HOLDOUT, locate
+from ocl.data.survey import SAMPLE, with_statistics
 from ocl.errors import InputError
-from ocl.model.flops import step_flops
-from ocl.plan import published_size
+from ocl.objectives import Objective
+from ocl.objectives.registry import create_objective, setting_warnings
 from ocl.runs.console import counted, log
 from ocl.runs.folder import RunFolder
 from ocl.study.design import CONTROLLED, RATE_RULES, Design, Levels, cell_name, label
 from ocl.study.folder import Cell, Study, StudyFolder
-from ocl.transfer import classifier_settings
+from ocl.tools.plan import published_size
+from ocl.train import preflight
+from ocl.train.objective_check import check_user_code
+from ocl.train.transfer import classifier_settings
 
 _SIZES = ("model.width", "model.depth", "model.heads", "model.patch_size")
 _CHOOSING_DATA = ("data.source", "data.split", "data.holdout", "data.labels_per_class", "eval.source", "eval.split")
@@ -33,6 +35,8 @@ _CHOOSING_DATA = ("data.source", "data.split", "data.holdout", "data.labels_per_
 
 @dataclass(frozen=True)
 class Task:
+    """One run of a study: a cell with one seed, or the fine-tune of that run."""
+
     run: RunFolder
     settings: Settings
     cell: Cell
@@ -42,25 +46,33 @@ class Task:
 @dataclass(frozen=True)
 class _Data:
     examples: int
-    channels: int
+    classes: int
+    pixels: dict[str, Any]  # the settings that were chosen from the images
     identity: dict[str, Any]
 
 
 class Planner:
-    def __init__(self, recipe: Path, overrides: Sequence[str], design: Design, needs_data: bool) -> None:
-        """Unless it `needs_data`, a shipped recipe's source may be absent."""
+    """Works out the settings of every run of a study."""
+
+    def __init__(
+        self, recipe: Recipe, overrides: Sequence[str] | Mapping[str, Any], design: Design, needs_data: bool
+    ) -> None:
+        """Without `needs_data`, a shipped recipe's source may be absent."""
         self._recipe, self._design, self._needs_data = recipe, design, needs_data
         self._changes = parse_overrides(overrides)
-        self._base = flatten(configure(recipe, dict(self._changes), {}).to_dict())
-        counts_steps = "train.steps" in design.factors or (
-            self._base["train.steps"] and "train.epochs" not in design.factors
-        )
+        # A setting that only some of the study's objectives declare goes only to those.
+        names = {design.settings_of(levels).get("objective.name") for levels in design.cells} - {None}
+        self._specs = {name: specs_for(str(name)) for name in names}
+        self._declared = {key for specs in self._specs.values() for key in specs}
+        self._base = flatten(self._configure(self._changes).to_dict())
+        keeps_steps = self._base["train.steps"] and "train.epochs" not in design.factors
+        counts_steps = keeps_steps or "train.steps" in design.factors
         self._hold = design.hold or ("updates" if counts_steps else "epochs")
         self._seen: dict[Any, _Data] = {}
         self._teachable: dict[Any, int] = {}
 
     def plan(self, folder: StudyFolder, finetune: list[str] | None) -> tuple[Study, list[Task]]:
-        """The tasks go seed by seed, so that a study that is cut short has whole blocks."""
+        """The study and its runs. The runs go seed by seed, so that a study that is cut short has every cell."""
         design, seeds = self._design, [self._base["seed"] + number for number in range(self._design.seeds)]
         checked("seed", seeds[-1])
         cells, tasks, data = [], [], {}
@@ -79,32 +91,39 @@ class Planner:
         factors = {key: list(map(label, values)) for key, values in design.factors.items()}
         base = {key: label(value) for key, value in (self._base | {"eval.at_end": True}).items()}
         base = {key: value for key, value in base.items() if not key.startswith("finetune.")}
-        if len({cell.data.get("scored_sample") for cell in cells}) > 1 and {"eval.source", "eval.split"}.isdisjoint(
-            given
-        ):
+        scored_samples = {cell.data.get("scored_sample") for cell in cells}
+        if len(scored_samples) > 1 and {"eval.source", "eval.split"}.isdisjoint(given):
             raise InputError("The cells would be scored on different images. Set eval.source to one set for all.")
         data = (saved.data if (saved := folder.read()) else {}) | data
-        study = Study(self._recipe.stem, base, factors, seeds, self._hold, design.rate_rule, finetune, cells, data)
+        name = self._recipe.stem if isinstance(self._recipe, Path) else "a recipe from Python"
+        study = Study(name, base, factors, seeds, self._hold, design.rate_rule, finetune, cells, data)
         for key in sorted(self._changes.keys() & design.factors.keys()):
             log.warning("%s is a factor, so its override only sets the run that the controls start from.", key)
-        for warning in dict.fromkeys(said for task in tasks for said in preflight.idle_options(task.settings)):
+        for objective, specs in self._specs.items():
+            if foreign := sorted((self._changes.keys() | design.factors.keys()) & self._declared - specs.keys()):
+                log.warning("%s does not use %s.", objective, ", ".join(foreign))
+        first_seed = [task.settings for task in tasks if task.settings.seed == seeds[0]]
+        for warning in dict.fromkeys(said for settings in first_seed for said in setting_warnings(settings)):
             log.warning("%s", warning)
         return study, sorted(tasks, key=lambda task: task.settings.seed)
 
     def _data_name(self, cell: Cell, given: Levels) -> str:
-        """By the levels that choose the data. Any that stands for other settings may do so."""
-        return cell_name(
-            {key: level for key, level in cell.levels.items() if key in _CHOOSING_DATA or key not in given}
-        )
+        """Names a cell's data by the levels that may choose it. A level that stands for other settings is one."""
+        choosing = {key: level for key, level in cell.levels.items() if key in _CHOOSING_DATA or key not in given}
+        return cell_name(choosing)
 
     def _configured(self, levels: Levels) -> ConfigDict:
         changes = dict(self._changes)
         if "train.steps" in levels or "train.epochs" in levels:
             changes = {key: value for key, value in changes.items() if key not in ("train.steps", "train.epochs")}
-        return configure(self._recipe, changes | {"train.min_steps": None} | levels | {"eval.at_end": True}, {})
+        return self._configure(changes | {"train.min_steps": None} | levels | {"eval.at_end": True})
+
+    def _configure(self, changes: Levels) -> ConfigDict:
+        foreign = self._declared and self._declared - specs_for(objective_named(self._recipe, changes)).keys()
+        return configure(self._recipe, {key: value for key, value in changes.items() if key not in foreign}, {})
 
     def _settings(self, levels: Levels) -> Settings:
-        """The reference for both controls is the recipe, and no level: so a new level changes no other cell."""
+        """A cell's settings. Its rate and length are relative to the recipe's, so a new level changes no other cell."""
         settings = resolve(self._configured(levels))
         if settings.supervised:
             raise InputError("A study pretrains. Add --finetune to score each encoder by fine-tuning too.")
@@ -126,11 +145,16 @@ class Planner:
         return settings.replace({"train.steps": steps, "train.epochs": None})
 
     def _step_flops(self, settings: Settings) -> int:
-        return step_flops(settings.replace({"data.channels": self._data(settings).channels})).nominal
+        return self._objective(settings).flops().nominal * settings.train.batch_size
+
+    def _objective(self, settings: Settings) -> Objective:
+        data = self._data(settings)
+        return create_objective(settings.replace(data.pixels), data.examples, data.classes)
 
     def _cell(self, levels: Levels, settings: Settings) -> Cell:
-        data = self._data(settings)
+        data, objective = self._data(settings), self._objective(settings)
         schedule = Schedule.of(settings, data.examples)
+        check_user_code(objective.settings, schedule, data.classes)
         return Cell(
             name=cell_name(levels),
             levels={key: label(value) for key, value in levels.items()},
@@ -138,44 +162,46 @@ class Planner:
             epochs=schedule.steps / schedule.steps_per_epoch,
             images_seen=schedule.steps * settings.train.batch_size,
             learning_rate=schedule.learning_rate,
-            tokens_per_view=settings.view_patches + 1,
-            negatives=(settings.contrast_size - 1) * settings.contrastive,
+            tokens_per_view=objective.passes()[0].patches + 1,
+            negatives=objective.negatives,
             flops=schedule.steps * self._step_flops(settings),
             data=data.identity,
         )
 
     def _data(self, settings: Settings) -> _Data:
-        """Opened once for all the cells that share it."""
+        """A cell's data, which is opened once for all the cells that share it."""
         key = settings.data, settings.eval, settings.init and (settings.init, settings.model)
         if key not in self._seen and not self._needs_data and (examples := published_size(settings.data)):
-            self._seen[key] = _Data(examples, settings.data.channels or 3, {})
+            self._seen[key] = _Data(examples, 1000, _pixels(with_statistics(settings, settings.data.channels or 3)), {})
         if key not in self._seen:
             inputs = preflight.Inputs.start(settings)
-            probe, dataset = inputs.probe, inputs.dataset
-            assert probe and probe.whole_bank and dataset.settings.data.channels
+            splits, dataset = inputs.eval_splits, inputs.dataset
+            assert splits and splits.whole_bank
             identity = {
                 "images": len(dataset.train),
                 "sample": _digest(inputs.fingerprint["sample"].split()),
-                "scored_sample": _digest(digests(spread(probe.whole, SAMPLE))),
+                "scored_sample": _digest(digests(evenly_spaced(splits.whole, SAMPLE))),
                 "scored_on": settings.eval.source or settings.data.source,
-                "split": probe.split,
-                "scored_images": len(probe.whole),
-                "labelled_images": len(probe.whole_bank),
+                "split": splits.split,
+                "scored_images": len(splits.whole),
+                "labelled_images": len(splits.whole_bank),
             }
-            self._seen[key] = _Data(len(dataset.train), dataset.settings.data.channels, identity)
+            self._seen[key] = _Data(
+                len(dataset.train), len(dataset.source.classes), _pixels(dataset.settings), identity
+            )
         return self._seen[key]
 
     def _fine_tune(self, pretraining: Task, run: RunFolder, overrides: list[str]) -> Task:
-        """On the splits that the probes use."""
+        """The fine-tune of a run, on the splits that its probes use."""
         known, cell = pretraining.settings, pretraining.cell
         source = known.eval.source or known.data.source
         splits = [f"data.split={label(known.data.split)}", f"data.holdout={known.data.holdout}"]
         if cell.data and locate(source) != locate(known.data.source):
-            splits = [f"data.holdout={USUAL_HOLDOUT * (cell.data['split'] == HOLDOUT)}"]
+            splits = [f"data.holdout={DEFAULT_HOLDOUT if cell.data['split'] == HOLDOUT else 0.0}"]
         arguments = [*splits, f"eval.split={label(known.eval.split)}", *overrides, f"seed={known.seed}"]
         # A fine-tune that has begun keeps the name that its encoder had then: the study may have moved.
-        encoder = record.settings.init if (record := run.record()) else None
-        settings = classifier_settings(FINETUNE, encoder or str(pretraining.run), source, None, arguments, known)
+        encoder = metadata.settings.init if (metadata := run.metadata()) else None
+        settings = classifier_settings("finetune", encoder or str(pretraining.run), source, None, arguments, known)
         if changed := [key for key in _SIZES if settings.flat()[key] != known.flat()[key]]:
             raise InputError(f"A fine-tune has its encoder's {changed[0]}, which --finetune-setting cannot change.")
         if cell.data:
@@ -186,13 +212,17 @@ class Planner:
         return Task(run, settings, cell, pretraining.run)
 
 
+def _pixels(settings: Settings) -> dict[str, Any]:
+    return {f"data.{name}": getattr(settings.data, name) for name in ("pixels", "channels", "mean", "std")}
+
+
 def _digest(parts: Iterable[str]) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
 
 def check_continues(folder: StudyFolder, study: Study, tasks: Sequence[Task]) -> None:
-    """Levels and seeds may come and go. Anything else would make the runs that exist unlike the new ones."""
-    saved, begun = folder.read(), [run for run in folder.all_runs() if run.record()]
+    """Raises if the runs that exist would not be comparable with new ones. Levels and seeds may change."""
+    saved, begun = folder.read(), [run for run in folder.all_runs() if run.metadata()]
     if saved is None:
         folder.check_unused()
     if saved is None or not begun:
@@ -209,7 +239,7 @@ def check_continues(folder: StudyFolder, study: Study, tasks: Sequence[Task]) ->
             "use a new --workdir."
         )
     for task in tasks:
-        preflight.resumed_settings(task.settings, task.run.record(), None)
+        preflight.resumed_settings(task.settings, task.run.metadata(), None)
     if dropped := {run.path for run in begun} - {task.run.path for task in tasks}:
         log.warning(
             "This command leaves %s out of the study. Their folders stay.", counted(len(dropped), "earlier run")
@@ -217,7 +247,9 @@ def check_continues(folder: StudyFolder, study: Study, tasks: Sequence[Task]) ->
 
 
 def _terms(study: Study, has_tuned: bool) -> dict[str, Any]:
-    fixed = {key: value for key, value in study.settings.items() if SPECS[key].kind != "free" and key != "seed"}
+    fixed = {key: value for key, value in study.settings.items() if affects_result(key) and key != "seed"}
+    # A user's code may move. Each run checks its hash.
+    fixed |= {key: fixed[key].rpartition(":")[2] for key in CODE_SETTINGS if key in fixed}
     terms = {"the list of factors": ", ".join(sorted(study.factors)), "--hold": study.hold}
     tuning = {"--finetune-setting": sorted(study.finetune)} if has_tuned and study.finetune is not None else {}
     return terms | {"--rate-rule": study.rate_rule} | tuning | fixed

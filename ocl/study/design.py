@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ocl.config.values import checked, parse_overrides
+from ocl.config.recipes import Recipe, objective_named
+from ocl.config.settings import CODE_SETTINGS
+from ocl.config.values import checked, parse_overrides, specs_for
 from ocl.errors import InputError, suggestion
 
 Levels = dict[str, Any]  # a value for each factor
@@ -27,6 +29,8 @@ _OPTIONS = ("factors", "cells", "seeds", "hold", "rate_rule")
 
 @dataclass(frozen=True)
 class Design:
+    """The factors of a study, its cells, and what it holds equal among them."""
+
     factors: dict[str, list[Any]]
     cells: list[Levels]
     seeds: int
@@ -44,20 +48,35 @@ def label(value: Any) -> str:
 
 def cell_name(levels: Levels) -> str:
     """A folder's name, which does not depend on the other cells or on the order of the factors."""
-    name = "_".join(f"{key.rpartition('.')[2]}-{label(levels[key])}" for key in sorted(levels))
+    # A user's code may move, so its folder is left out.
+    labels = {key: Path(label(value)).name if key in CODE_SETTINGS else label(value) for key, value in levels.items()}
+    name = "_".join(f"{key.rpartition('.')[2]}-{labels[key]}" for key in sorted(levels))
     plain = re.sub(r"[^a-z0-9_.-]+", "-", name.lower())[:100]
     return name if plain == name else f"{plain}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
 
 
-def read_design(recipe: Path, flags: Sequence[str], **options: Any) -> Design:
-    """What the recipe's `get_study()` returns, if it has one, with `--factor` flags and other `options` over it."""
-    given = _from_file(recipe) | {name: value for name, value in options.items() if value is not None}
-    factors = {key: [checked(key, value) for value in levels] for key, levels in given.get("factors", {}).items()}
-    flagged = dict(map(_parse_factor, flags))
+def read_design(
+    recipe: Recipe,
+    flags: Sequence[str] | Mapping[str, Sequence[Any]],
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    **options: Any,
+) -> Design:
+    """What the recipe's `get_study()` returns, if it has one, with the factors in `flags` and `options` over it."""
+    given = _from_file(recipe) if isinstance(recipe, Path) else {}
+    given |= {name: value for name, value in options.items() if value is not None}
+    flagged = dict(flags) if isinstance(flags, Mapping) else dict(map(_parse_factor, flags))
     if len(flagged) < len(flags):
         raise InputError("Two --factor flags name one setting. Give all of its levels in one, with commas between.")
-    factors |= flagged
-    listed = [{key: checked(key, value) for key, value in cell.items()} for cell in given.get("cells", [{}])]
+    factors, listed = {**given.get("factors", {}), **flagged}, given.get("cells", [{}])
+    if wrong := [key for key, levels in factors.items() if not isinstance(levels, list | tuple | range)]:
+        raise InputError(f"The levels of {wrong[0]} must be a list, but are {factors[wrong[0]]!r}.")
+    # A factor may be a setting of any of the objectives that the study compares.
+    names = list(factors.get("objective.name", []))
+    names += [cell["objective.name"] for cell in listed if "objective.name" in cell]
+    names = names or [objective_named(recipe, parse_overrides(overrides))]
+    specs = {key: spec for name in names for key, spec in specs_for(checked("objective.name", name)).items()}
+    factors = {key: [checked(key, value, specs) for value in levels] for key, levels in factors.items()}
+    listed = [{key: checked(key, value, specs) for key, value in cell.items()} for cell in listed]
     if not listed or any(cell.keys() != listed[0].keys() or cell.keys() & factors.keys() for cell in listed):
         raise InputError(f"Each of the cells in {recipe} must set the same settings, and none that is also a factor.")
     seeds = given.get("seeds", _SEEDS)
@@ -65,7 +84,7 @@ def read_design(recipe: Path, flags: Sequence[str], **options: Any) -> Design:
     crossed = [dict(zip(factors, values, strict=True)) for values in itertools.product(*factors.values())]
     cells = [cell | more for cell in listed for more in crossed]
     if len({cell_name(cell) for cell in cells}) < len(cells):
-        raise InputError(f"{recipe} lists a cell twice.")
+        raise InputError("The study lists a cell twice. Two objectives of your own need different names or file names.")
     factors = {key: list(dict.fromkeys(cell[key] for cell in cells)) for key in cells[0]}
     if (combinations := math.prod(map(len, factors.values()))) > MAX_RUNS:
         raise InputError(f"The levels in {recipe} make {combinations:,} combinations, and the limit is {MAX_RUNS:,}.")
@@ -73,6 +92,7 @@ def read_design(recipe: Path, flags: Sequence[str], **options: Any) -> Design:
 
 
 def check_size(runs: int) -> None:
+    """Raises if a study has more runs than the limit."""
     if runs > MAX_RUNS:
         raise InputError(f"The study has {runs:,} runs, and the limit is {MAX_RUNS:,}.")
 

@@ -1,25 +1,29 @@
-"""What a study's runs have come to so far."""
+"""Reads the state and the results of a study's runs."""
 
-import collections
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ocl.cluster.cancel import ask_to_cancel, cancel
-from ocl.cluster.status import LIVE, status
+from ocl.launch.cancel import ask_to_cancel, cancel
+from ocl.launch.status import LIVE, status
 from ocl.runs import cost, ledger, lock
-from ocl.runs.files import read_rows
 from ocl.runs.folder import RunFolder
+from ocl.runs.metrics import final_metrics
 from ocl.study.folder import Cell, Study, StudyFolder
+from ocl.study.grouping import grouped
 
 METRICS = {"knn_top1": "kNN", "linear_top1": "linear probe", "finetune_top1": "fine-tuning"}
 PENDING = "pending"
+LOST_SCORES = "Its scores are missing from metrics.jsonl. Delete the run's folder, and sweep again."
 
 
 @dataclass(frozen=True)
-class Result:
-    """One run of one cell. Only a finished one has `scores`."""
+class RunResult:
+    """The state and results of one cell with one seed.
+
+    Only a finished run has `scores`. `cost` is that of the pretraining and its probes, without any fine-tuning.
+    """
 
     cell: Cell
     seed: int
@@ -29,70 +33,67 @@ class Result:
     scores: dict[str, float]
     loss: float | None
     dtype: str | None
-    cost: dict[str, Any]  # of the pretraining, with its probes
+    cost: dict[str, Any]
     finetune_status: str | None = None
     finetune_device_hours: float | None = None
 
 
 def metrics_of(study: Study) -> list[str]:
+    """Returns the names of the scores that the study measures."""
     return [name for name in METRICS if study.finetune is not None or name != "finetune_top1"]
 
 
-def read_results(folder: StudyFolder, study: Study) -> list[Result]:
+def read_results(folder: StudyFolder, study: Study) -> list[RunResult]:
+    """Returns a result for each cell and seed, whether or not its run has started."""
     return [_result(folder, study, cell, seed) for cell in study.cells for seed in study.seeds]
 
 
-def _result(folder: StudyFolder, study: Study, cell: Cell, seed: int) -> Result:
+def _result(folder: StudyFolder, study: Study, cell: Cell, seed: int) -> RunResult:
     run = folder.run(cell, seed)
-    state, error, last = _ending(run)
+    state, error, last = _outcome(run)
     scores = {name: last[name] for name in METRICS if name in last and "linear_top1" in last}
     tuning: tuple[Any, ...] = ()
     if study.finetune is not None:
         tuned = folder.run(cell, seed, "finetunes")
-        tuned_state, tuned_error, tuned_last = _ending(tuned)
-        scores |= {"finetune_top1": tuned_last["top1"]} if "top1" in tuned_last else {}
+        tuned_state, tuned_error, tuned_last = _outcome(tuned)
+        scores |= {"finetune_top1": tuned_last["top1"]} if last and "top1" in tuned_last else {}
         error, tuning = error or tuned_error, (tuned_state, cost.own_cost(ledger.read(tuned))["device_hours"])
     work = list(cost.work_of(ledger.read(run)))
     spent = cost.totals(work) | {
         "step_device_hours": sum(item.kept_seconds * item.attempt.devices for item in work) / 3600,
         "compile_device_hours": sum(item.attempt.seconds["compiling"] * item.attempt.devices for item in work) / 3600,
     }
-    dtype = record.settings.model.dtype if scores and (record := run.record()) else None
-    return Result(cell, seed, run, state, error, scores, last.get("loss"), dtype, spent, *tuning)
+    dtype = metadata.settings.model.dtype if scores and (metadata := run.metadata()) else None
+    return RunResult(cell, seed, run, state, error, scores, last.get("loss"), dtype, spent, *tuning)
 
 
-def _ending(run: RunFolder) -> tuple[str, str | None, dict[str, Any]]:
-    """A run's state, why it is not done, and its last metrics if it is."""
+def _outcome(run: RunFolder) -> tuple[str, str | None, dict[str, Any]]:
+    """Returns a run's state, the reason if the run ended early, and its last metrics if it finished."""
     if not run.is_run():
         return PENDING, None, {}
     found = status(run)
     if found["state"] == "done":
-        return "done", None, read_rows(run.metrics)[-1]
+        last = final_metrics(run)
+        return ("done", None, last) if last else ("failed", LOST_SCORES, {})
     return found["state"], None if found["state"] in LIVE else found["detail"], {}
 
 
-def summarise_cells(study: Study, results: Sequence[Result]) -> list[dict[str, Any]]:
-    """Each cell's mean, deviation and number of seeds, for each score, the loss and the costs."""
-    values: dict[str, dict[str, list[Any]]] = {cell.name: collections.defaultdict(list) for cell in study.cells}
-    hours = ("wall_hours", "device_hours", "step_device_hours", "compile_device_hours")
-    for result in results:
-        if result.scores:
-            measured = result.scores | {"loss": result.loss} | {name: result.cost[name] for name in hours}
-            for name, value in measured.items():
-                values[result.cell.name][name].append(value)
-    names = [*metrics_of(study), "loss", *hours]
-    return [
-        {"levels": cell.levels} | {name: _spread(values[cell.name][name]) for name in names} for cell in study.cells
-    ]
+def summarise_cells(study: Study, results: Sequence[RunResult]) -> list[dict[str, Any]]:
+    """Returns each cell's mean, standard deviation and number of seeds, for the scores, the loss and the costs."""
+    names = [*metrics_of(study), "loss", "wall_hours", "device_hours", "step_device_hours", "compile_device_hours"]
+    runs = grouped((run.cell.name, run.scores | {"loss": run.loss} | run.cost) for run in results if run.scores)
+    cells = [(cell.levels, runs.get(cell.name, [])) for cell in study.cells]
+    return [{"levels": levels} | {name: _spread(rows, name) for name in names} for levels, rows in cells]
 
 
-def _spread(values: list[float]) -> dict[str, Any]:
+def _spread(rows: list[dict[str, Any]], name: str) -> dict[str, Any]:
+    values = [row[name] for row in rows if name in row]
     mean, std = statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
     return {"mean": mean, "std": std, "seeds": len(values)}
 
 
-def study_status(folder: StudyFolder, study: Study, results: Sequence[Result], sweeping: bool) -> dict[str, Any]:
-    """The study's state is that of its least settled run."""
+def study_status(folder: StudyFolder, study: Study, results: Sequence[RunResult], sweeping: bool) -> dict[str, Any]:
+    """Returns what `ocl status` prints for a study. The study takes the state of its least settled run."""
     states = [state for result in results for state in (result.status, result.finetune_status) if state]
     order = ("running", "stalled", "queued", "failed", "preempted", "diverged", PENDING, "done")
     state = "running" if sweeping else next(state for state in order if state in states)
@@ -112,6 +113,7 @@ def study_status(folder: StudyFolder, study: Study, results: Sequence[Result], s
 
 
 def current_status(folder: StudyFolder, study: Study) -> dict[str, Any]:
+    """Reads the runs, and returns the study's status."""
     return study_status(folder, study, read_results(folder, study), bool(lock.is_held(folder.lock)))
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from ocl.cluster.backends.local import visible_gpus
-from ocl.cluster.placement import Placement
 from ocl.errors import InputError
+from ocl.launch.backends.local import visible_gpus
+from ocl.launch.placement import Placement
 
 Item = TypeVar("Item")
 
@@ -21,6 +21,8 @@ _SLURM_JOBS = 8
 
 @dataclass(frozen=True)
 class Slot:
+    """A place for one run at a time: a job's placement and, on this machine, a share of the GPUs and cores."""
+
     placement: Placement
     gpus: Sequence[str] = ()
     cores: Sequence[int] = ()
@@ -30,10 +32,9 @@ class Slot:
         """A job that is submitted within this block inherits the slot's GPUs and cores."""
         with contextlib.ExitStack() as restore:
             if self.gpus:
-                before = os.environ.get(_GPUS)
-                restore.callback(
-                    lambda: os.environ.pop(_GPUS) if before is None else os.environ.update({_GPUS: before})
-                )
+                if _GPUS in os.environ:
+                    restore.callback(os.environ.update, {_GPUS: os.environ[_GPUS]})
+                restore.callback(os.environ.pop, _GPUS)
                 os.environ[_GPUS] = ",".join(self.gpus)
             if self.cores:
                 restore.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
@@ -42,7 +43,10 @@ class Slot:
 
 
 def make_slots(placement: Placement | None, gpus: str | None, most: int | None, runs: int, cache: Path) -> list[Slot]:
-    """Without a `placement`, each run gets one of this machine's GPUs. Programs are compiled into `cache`."""
+    """Returns a slot for each run that may train at the same time, but no more than `most`.
+
+    Without a `placement`, each run gets one of this machine's GPUs. The runs share the compilation cache `cache`.
+    """
     here, placement = placement is None, placement or Placement(on="local")
     lines = [
         f'[ -n "$JAX_COMPILATION_CACHE_DIR" ] || export JAX_COMPILATION_CACHE_DIR={shlex.quote(str(cache))}',

@@ -1,18 +1,20 @@
-"""Running what a study is missing. Each run is a job, as `ocl submit` makes them."""
+"""Running what a study is missing. Each run is a job, like those of `ocl submit`."""
 
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
-from ocl.cluster.cancel import ask_to_cancel
-from ocl.cluster.job import Progress
-from ocl.cluster.status import job_state, status
-from ocl.cluster.submit import Submission
 from ocl.errors import InputError, OclError, StoppedError
+from ocl.launch.cancel import ask_to_cancel
+from ocl.launch.job import Progress
+from ocl.launch.status import job_state, status
+from ocl.launch.submit import Submission
 from ocl.runs import ledger, lock
+from ocl.runs.anchor import Anchor
 from ocl.runs.console import counted, describe, duration, log, with_progress
-from ocl.runs.files import read_json, read_rows, write_json
+from ocl.runs.files import read_json, write_json
 from ocl.runs.folder import RunFolder
+from ocl.runs.metrics import final_metrics
 from ocl.runs.stopping import CANCELLED, StopRequest
 from ocl.study.cells import Task
 from ocl.study.folder import Study, StudyFolder
@@ -24,7 +26,7 @@ _OVER = ("done", "diverged")  # a run that diverged would do so again
 
 
 def check_placement(tasks: Sequence[Task], slot: Slot, study: Study) -> None:
-    """Every batch must suit the devices."""
+    """Raises `InputError` if the batch size of any cell does not suit a slot's devices."""
     for task in {task.settings.train.batch_size: task for task in tasks}.values():
         try:
             with slot.entered():
@@ -34,18 +36,27 @@ def check_placement(tasks: Sequence[Task], slot: Slot, study: Study) -> None:
 
 
 def is_over(run: RunFolder) -> bool:
+    """Returns whether a run has finished or diverged, so that the study does not run it again."""
     return run.is_run() and status(run)["state"] in _OVER
 
 
 class Sweep:
+    """Submits a study's unfinished runs to its slots, and waits for them."""
+
     def __init__(self, folder: StudyFolder, study: Study, tasks: Sequence[Task], slots: Sequence[Slot]) -> None:
         self._folder, self._study, self._tasks, self._slots = folder, study, tasks, slots
+        self._anchor = Anchor(folder.path)
         self._waiting: list[Task] = []
         self._live: list[tuple[Task, int | None]] = []  # each with its slot
 
     def run(self) -> str | None:
-        """Returns why it stopped early, if it did. Jobs that an earlier sweep left running are waited for."""
-        with lock.acquire(RunFolder(self._folder.path), self._folder.lock), StopRequest() as stop:
+        """Returns why the sweep stopped early, if it did. It also waits for jobs that an earlier sweep left running."""
+        with (
+            lock.acquire(RunFolder(self._folder.path), self._folder.lock),
+            self._anchor.held(),
+            self._anchor.explaining(),
+            StopRequest() as stop,
+        ):
             self._folder.stop_request.unlink(missing_ok=True)
             own = {task.run.path for task in self._tasks}
             if strays := [run for run in self._folder.all_runs() if run.path not in own and _is_busy(run)]:
@@ -62,12 +73,14 @@ class Sweep:
             log.info("%d of %s to do, %s.", total, counted(len(self._tasks), "run"), self._pace())
             for number, task in enumerate(with_progress(self._endings(stop), total, "Runs", lines=False), 1):
                 log.info("[%d/%d] %s: %s", number, total, self._title(task), _outcome(task.run))
+            self._anchor.check()
             return stop.reason
 
     def _endings(self, stop: StopRequest) -> Iterator[Task]:
         stop.poll(lambda: CANCELLED if self._folder.stop_request.exists() else None)
         next_question = 0.0
         while self._live or (self._waiting and not stop.reason):
+            self._anchor.check()  # Each live run notices a move by itself.
             if not stop.reason:
                 self._start_what_fits()
             time.sleep(_ROUND_SECONDS)
@@ -95,29 +108,30 @@ class Sweep:
                 continue
             try:
                 with (slot := self._slots[free[0]]).entered():
-                    Submission(None, [], task.settings, task.run, slot.placement).start()
+                    Submission(None, [], task.settings, task.run, slot.placement).start(task.settings.init)
                 write_json(task.run.job / "slot.json", free[0])
             except InputError:
-                if not Progress.read(task.run).status:  # or else the scheduler refused this run, which now says so
+                if not Progress.read(task.run).status:  # A run that the scheduler refused has a status.
                     raise
             self._live.append((task, free[0]))
 
     def _must_wait(self, task: Task) -> bool:
-        """For its encoder, or for another seed of its cell to compile the program that they share."""
+        """Whether a task must wait for its encoder, or for another seed to compile the program that they share."""
         live = [other for other, _ in self._live]
         if task.after and any(other.run.path == task.after.path for other in [*live, *self._waiting]):
             return True
-        twins = [other.run for other in live if other.cell is task.cell and bool(other.after) == bool(task.after)]
+        siblings = [other.run for other in live if other.cell is task.cell and bool(other.after) == bool(task.after)]
         if self._slots[0].placement.on == "slurm":  # a job in the queue is compiling nothing
-            twins = [run for run in twins if Progress.read(run).starts]
-        return bool(twins) and not any(attempt.last_step for run in twins for attempt in ledger.read(run))
+            siblings = [run for run in siblings if Progress.read(run).starts]
+        return bool(siblings) and not any(attempt.last_step for run in siblings for attempt in ledger.read(run))
 
     def _pace(self) -> str:
         gpus = [gpu for slot in self._slots for gpu in slot.gpus]
-        return f"{len(self._slots)} at a time" + f" on the GPU{'s' * (len(gpus) > 1)} {','.join(gpus)}" * bool(gpus)
+        where = f" on the {'GPUs' if len(gpus) > 1 else 'GPU'} {','.join(gpus)}" if gpus else ""
+        return f"{len(self._slots)} at a time{where}"
 
     def _title(self, task: Task) -> str:
-        return f"{self._study.title(task.cell)}, seed {task.settings.seed}{', fine-tuning' * bool(task.after)}"
+        return f"{self._study.title(task.cell)}, seed {task.settings.seed}{', fine-tuning' if task.after else ''}"
 
 
 def _is_busy(run: RunFolder) -> bool:
@@ -131,5 +145,5 @@ def _outcome(run: RunFolder) -> str:
     found = status(run)
     if found["state"] != "done":
         return f"{found['state']}. {found['detail'] or ''}".strip()
-    scores = {name: value for name, value in read_rows(run.metrics)[-1].items() if name.endswith("top1")}
+    scores = {name: value for name, value in final_metrics(run).items() if name.endswith("top1")}
     return f"{describe(scores)}  in {duration(3600 * found['wall_hours'])}"

@@ -1,11 +1,11 @@
 """The loss of the global batch and its gradients, whatever the devices and the microbatches.
 
 Each device encodes its own rows, so only outputs, gradients and sharded weights pass between devices, unless an
-objective mixes its inputs.
+objective mixes its examples.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,98 +13,109 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from ocl.model.backbone import Weights
-from ocl.objectives.base import Batch, Context, Objective, Parts
+from ocl.distributed.mesh import BATCH, REPLICATED, Devices
+from ocl.distributed.sharding import WeightLayout
+from ocl.model.pure import exact_products
+from ocl.objectives.base import Batch, Context, Objective, Params, State
 from ocl.objectives.views import batch_key, example_keys
-from ocl.train.mesh import AXIS, BATCH, WHOLE, Devices
 
 Seed = UInt32[Array, ""]
 Losses = Float[Array, " rows"]
+Rows = tuple[Batch, PRNGKeyArray]  # one device's examples and their keys
+Forward = Callable[[Params, Rows], Any]
+Microbatches = Int[np.ndarray, "count size"]  # the rows of each. The last may reach a little past a device's rows.
+
+
+class Gradients(NamedTuple):
+    """The loss of a batch with its gradients, the objective's extra metrics, and the outputs of its forward pass."""
+
+    loss: Float[Array, ""]
+    grads: Params
+    metrics: dict[str, Array]
+    outputs: Any
 
 
 def loss_and_gradients(
-    objective: Objective,
-    devices: Devices,
-    params: Weights,
-    batch: Batch,
-    seed: Seed,
-    step: Int[Array, ""],
-    progress: Float[Array, ""] | float = 0.0,
-) -> tuple[Float[Array, ""], Parts, Parts]:
-    """The loss, its gradients, and new values for the parts that are measured and not learned."""
-    settings, inputs = objective.settings, objective.inputs(batch, batch_key(seed, step))
-    specs = jax.tree.map(lambda sharding: sharding.spec, devices.layout(params, settings.train.shard_weights))
+    objective: Objective, devices: Devices, params: Params, state: State, batch: Batch, seed: Seed, context: Context
+) -> Gradients:
+    """Runs the objective's forward pass on each device's rows, and its loss on the whole batch."""
+    settings, batch = objective.settings, objective.prepare(batch, batch_key(seed, context.step))
+    layout, state_layout = (WeightLayout(tree, settings, devices) for tree in (params, state))
     count, size = settings.microbatches(devices.count)
-    places = np.arange(count * size).reshape(count, size)  # the last may reach a little past a device's rows
+    microbatches = np.arange(count * size).reshape(count, size)
 
-    def on_devices(work: Callable[..., Any], out_specs: Any, params: Weights) -> Any:
-        def on_device(shards: Weights, inputs: Any, rows: Int[Array, " rows"], seed: Seed, step: Array) -> Any:
-            return work(shards, inputs, example_keys(seed, step, rows))
+    def on_devices(work: Callable[[Forward, Params, Rows], Any], out_specs: Any) -> Any:
+        def on_device(shards: Params, state: State, batch: Batch, rows: Array, seed: Seed, step: Array) -> Any:
+            whole = state_layout.for_model(state)
+            keys = example_keys(seed, step, rows)
+            return work(lambda weights, rows: objective.forward(weights, whole, *rows), shards, (batch, keys))
 
-        # cuDNN's attention has no rule for the check of varying axes.
-        in_specs = specs, BATCH, BATCH, WHOLE, WHOLE
-        sharded = jax.shard_map(on_device, mesh=devices.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
-        return sharded(params, inputs, jnp.arange(len(batch.images)), seed, step)
+        in_specs = layout.specs, state_layout.specs, BATCH, BATCH, REPLICATED, REPLICATED
+        rows = jnp.arange(settings.train.batch_size)
+        return devices.shard_map(on_device, in_specs, out_specs)(params, state, batch, rows, seed, context.step)
 
-    if objective.separable and count > 1:
+    if count > 1 and type(objective).loss is Objective.loss:  # The loss is the plain mean of each example's own.
 
-        def accumulate(shards: Weights, inputs: Any, keys: PRNGKeyArray) -> tuple[Losses, Parts]:
-            losses, grads = _accumulated(objective, jax.tree.map(_gathered, shards, specs), inputs, keys, places)
-            return losses, jax.tree.map(_summed, grads, specs)
+        def accumulate(forward: Forward, shards: Params, rows: Rows) -> tuple[Losses, Params]:
+            weights, sum_over_devices = jax.vjp(layout.for_model, shards)
+            losses, grads = _accumulated(forward, weights, rows, microbatches, settings.train.batch_size)
+            return losses, sum_over_devices(grads)[0]
 
-        losses, grads = on_devices(accumulate, (BATCH, specs), params)
-        return losses.mean(), grads, {}
+        losses, grads = on_devices(accumulate, (BATCH, layout.specs))
+        return Gradients(losses.mean(), grads, {}, losses)
 
-    def forward(shards: Weights, inputs: Any, keys: PRNGKeyArray) -> Any:
-        params = jax.tree.map(_gathered, shards, specs)
-        return (
-            _cached(objective, params, inputs, keys, places) if count > 1 else objective.forward(params, inputs, keys)
-        )
+    # Both passes are written out, because differentiating `shard_map` would sum all gradients at the very end.
+    def forward_pass(forward: Forward, shards: Params, rows: Rows) -> tuple[Any, Any]:
+        def encode(shards: Params) -> Any:
+            weights = layout.for_model(shards)
+            return _cached(forward, weights, rows, microbatches) if count > 1 else forward(weights, rows)
 
-    def batch_loss(params: Weights) -> tuple[Float[Array, ""], Parts]:
-        return objective.loss(params, on_devices(forward, BATCH, params), Context(progress, devices.mesh))
+        outputs, pull_back = jax.vjp(encode, shards)
+        return outputs, jax.tree.map(lambda residual: jnp.asarray(residual)[None], pull_back)
 
-    (loss, measured), grads = jax.value_and_grad(batch_loss, has_aux=True)(params)
-    return loss, grads, measured
+    def backward_pass(pull_back: Any, d_outputs: Any) -> Params:
+        return jax.tree.map(lambda residual: residual[0], pull_back)(d_outputs)[0]
+
+    outputs, pull_back = on_devices(forward_pass, BATCH)
+    batch_loss = jax.value_and_grad(loss_with_metrics, argnums=(1, 3), has_aux=True, allow_int=True)
+    (loss, metrics), (direct, d_outputs) = batch_loss(objective, params, state, outputs, context)
+    through_outputs = devices.shard_map(backward_pass, BATCH, layout.specs)(pull_back, d_outputs)
+    return Gradients(loss, optax.tree.add(through_outputs, direct), metrics, outputs)
 
 
-def _cached(
-    objective: Objective, params: Weights, inputs: Any, keys: PRNGKeyArray, places: Int[np.ndarray, "count size"]
-) -> Any:
+def loss_with_metrics(
+    objective: Objective, params: Params, state: State, outputs: Any, context: Context
+) -> tuple[Any, Any]:
+    """The objective's loss and its extra metrics, which it may leave out."""
+    with exact_products("float32"):
+        found = objective.loss(params, state, outputs, context)
+    return found if isinstance(found, tuple) and len(found) == 2 else (found, {})
+
+
+def _cached(forward: Forward, params: Params, rows: Rows, microbatches: Microbatches) -> Any:
     """`forward` with a gradient cache (Gao et al. 2021).
 
     It embeds one microbatch after the other, and keeps nothing but the outputs. The loss then sees the whole batch,
     and the backward pass computes each microbatch again, to carry its outputs' gradients back to the weights.
     """
-    embed = jax.checkpoint(lambda rows: objective.forward(params, *_rows((inputs, keys), rows)), prevent_cse=False)
-    return jax.tree.map(lambda output: jax.lax.collapse(output, 0, 2)[: len(keys)], jax.lax.map(embed, places))
+    embed = jax.checkpoint(lambda chosen: forward(params, _take(rows, chosen)), prevent_cse=False)
+    outputs = jax.lax.map(embed, microbatches)
+    return jax.tree.map(lambda output: jax.lax.collapse(output, 0, 2)[: len(rows[1])], outputs)
 
 
 def _accumulated(
-    objective: Objective, params: Weights, inputs: Any, keys: PRNGKeyArray, places: Int[np.ndarray, "count size"]
-) -> tuple[Losses, Parts]:
+    forward: Forward, params: Params, rows: Rows, microbatches: Microbatches, batch_size: int
+) -> tuple[Losses, Params]:
     """Where each example has a loss of its own, one pass over the microbatches is enough."""
 
-    def add(total: Parts, rows: Int[Array, " size"]) -> tuple[Parts, Losses]:
-        losses, backward = jax.vjp(lambda params: objective.forward(params, *_rows((inputs, keys), rows)), params)
-        (grads,) = backward((rows < len(keys)) / objective.settings.train.batch_size)
+    def add(total: Params, chosen: Int[Array, " size"]) -> tuple[Params, Losses]:
+        losses, backward = jax.vjp(lambda params: forward(params, _take(rows, chosen)), params)
+        (grads,) = backward(((chosen < len(rows[1])) / batch_size).astype(losses.dtype))
         return optax.tree.add(total, grads), losses
 
-    total, losses = jax.lax.scan(add, optax.tree.zeros_like(params), jnp.asarray(places))
-    return losses.reshape(-1)[: len(keys)], total
+    total, losses = jax.lax.scan(add, optax.tree.zeros_like(params), jnp.asarray(microbatches))
+    return losses.reshape(-1)[: len(rows[1])], total
 
 
-def _rows(arrays: Any, rows: Int[Array, " size"]) -> Any:
-    return jax.tree.map(lambda array: array[jnp.minimum(rows, len(array) - 1)], arrays)
-
-
-def _gathered(shard: Array, spec: jax.P) -> Array:
-    """The whole weight. Its gradient goes back as `_summed` sends it."""
-    return shard if spec == WHOLE else jax.lax.all_gather(shard, AXIS, axis=len(spec) - 1, tiled=True)
-
-
-def _summed(gradient: Array, spec: jax.P) -> Array:
-    """This device's part of the sum over all devices."""
-    if spec == WHOLE:
-        return jax.lax.psum(gradient, AXIS)
-    return jax.lax.psum_scatter(gradient, AXIS, scatter_dimension=len(spec) - 1, tiled=True)
+def _take(rows: Rows, chosen: Int[Array, " size"]) -> Rows:
+    return jax.tree.map(lambda array: array[jnp.minimum(chosen, len(array) - 1)], rows)

@@ -4,39 +4,49 @@ import collections
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
 
 from ocl.config.schedule import Schedule, due
 from ocl.config.settings import Settings
+from ocl.distributed.mesh import Devices
 from ocl.errors import DivergedError, OclError
-from ocl.model.backbone import Weights
 from ocl.runs.clock import Clock
+from ocl.runs.stalls import StalledError
 from ocl.runs.stopping import StopRequest
-from ocl.train.feed import Feed
-from ocl.train.mesh import Devices
+from ocl.train.prefetcher import Prefetcher
 from ocl.train.profiler import Profiler
 from ocl.train.reporter import Reporter
-from ocl.train.step import Outputs, Step, TrainState
-from ocl.train.storage import Saver
+from ocl.train.saver import Saver, saves_together
+from ocl.train.state import TrainState
+from ocl.train.step import Outputs, Step
 
 # A step's few scalars are read this many steps after it was sent, so the devices always have work queued.
 LAG = 2
-GO_ON, SAVE, STOP = VOTES = range(3)  # each process passes one into the step, and all read the strongest
+GO_ON, SAVE, STOP = VOTES = range(3)  # Each process passes a vote into the step, and all read the strongest.
 
-Monitor = Callable[[Weights, int], Mapping[str, float]]
+Monitor = Callable[[Mapping[str, Any], int], Mapping[str, float]]
+
+
+def monitored(state: TrainState) -> dict[str, Any]:
+    """The arrays that a monitor gets."""
+    return {"params": state.params, "state": state.state}
 
 
 @dataclass
 class Loop:
-    """Every process runs it. Only the first has a `saver`, a `reporter` and any `profiler`."""
+    """The training loop of one process.
+
+    Only rank 0 has a `reporter` and any `profiler`. The other ranks have a `saver` only if the weights are sharded.
+    """
 
     settings: Settings
     schedule: Schedule
     devices: Devices
     step: Step
-    feed: Feed
+    prefetcher: Prefetcher
     monitor: Monitor | None
     clock: Clock
     stop: StopRequest
@@ -49,8 +59,7 @@ class Loop:
 
     @property
     def _saves_together(self) -> bool:
-        """Whether a checkpoint needs weights that only other processes hold."""
-        return self.settings.train.shard_weights and self.devices.processes > 1
+        return saves_together(self.settings, self.devices)
 
     def run(self, state: TrainState, monitor_first: bool) -> None:
         """Trains from `clock.step` to the last step, or to the one where all processes agree to stop."""
@@ -59,15 +68,15 @@ class Loop:
         votes = [devices.shard(np.full(devices.count // devices.processes, vote, np.int32)) for vote in VOTES]
         self._end = self.schedule.steps
         if monitor_first and self.monitor:
-            self._report({}, self.monitor(state.params, sent))
+            self._report({}, self.monitor(monitored(state), sent))
         self.clock.enter("steps")
         # A lone process needs no vote, and so stops without another step.
         while sent < self._end and not (self.stop.reason and devices.processes == 1):
             try:
-                batch = self.feed.take(self._devices_idle)
+                batch = self.prefetcher.take(self._devices_idle)
             except OclError:
-                if not self._saves_together:  # the others know nothing of this, and would not take part
-                    self._finish(state)  # data that cannot be read costs no finished step
+                if not self._saves_together:  # The other processes would not join this save.
+                    self._finish(state)  # Data that cannot be read must not cost a finished step.
                 raise
             if self.profiler:
                 self.profiler.before(sent + 1, state)
@@ -75,14 +84,27 @@ class Loop:
             jax.copy_to_host_async(outputs)
             self._in_flight.append(outputs)
             sent += 1
-            monitored = sent == self.schedule.steps or due(sent, self.schedule.monitor_every)
-            if monitored and self.monitor:
-                self._settle(leave=1)
-                self._report(self._read_oldest(), self.monitor(state.params, sent))
+            is_monitored = sent == self.schedule.steps or due(sent, self.schedule.monitor_every)
+            if is_monitored and self.monitor:
+                self._score(state, self.monitor)
             if self._checkpoint_is_due(sent):
                 self._save(state)
-            self._settle(leave=LAG)
+            # A CPU has finished each step by now. Reading it late would credit a row with other steps' time.
+            self._settle(leave=0 if devices.processes == 1 and self._devices_idle() else LAG)
         self._finish(state)
+
+    def _score(self, state: TrainState, monitor: Monitor) -> None:
+        """Reports the newest step with the monitor's scores."""
+        self._settle(leave=1)
+        values = self._read_oldest()
+        try:
+            scores = monitor(monitored(state), self.clock.step)
+        except StalledError:
+            if self.clock.step < self.schedule.steps:  # A checkpoint of the last step would mark the run as scored.
+                self._report(values, {})
+                self._finish(state)
+            raise
+        self._report(values, scores)
 
     def _vote(self) -> int:
         if self.stop.reason:
@@ -97,11 +119,13 @@ class Loop:
             self._report(self._read_oldest(), {})
 
     def _read_oldest(self) -> dict[str, float]:
-        values = {name: float(value) for name, value in self._in_flight.popleft()._asdict().items()}
+        outputs = self._in_flight.popleft()
+        values = {name: float(getattr(outputs, name)) for name in ("loss", "grad_norm", "learning_rate")}
+        values |= {name: float(value) for name, value in outputs.metrics.items() if math.isfinite(value)}
         self.clock.step += 1
         self.clock.under_way = True
         self.clock.tick()
-        vote = values.pop("vote")
+        vote = int(outputs.vote)
         self._save_agreed |= vote == SAVE
         if vote == STOP:
             # No process sends more than LAG further steps before it reads this vote, so all can end there.
@@ -118,7 +142,7 @@ class Loop:
     def _checkpoint_is_due(self, step: int) -> bool:
         intervals = self.settings.checkpoint.every_steps, self.schedule.milestone_every
         is_counted = any(due(step, every) for every in intervals)
-        if self._saves_together:  # only the first process's clock counts, and all hear of it at the same step
+        if self._saves_together:  # Any rank's clock may call for a checkpoint, and all hear of it at the same step.
             return is_counted or self._save_agreed
         return self.saver is not None and (self.saver.overdue() or is_counted)
 
@@ -126,11 +150,8 @@ class Loop:
         """Saves after the rows of all steps so far are written, and their losses known to be finite."""
         self._settle(leave=0)
         self._save_agreed = False
-        with self.clock.during("saving"):
-            if self._saves_together:
-                with self.clock.waiting_for_peers():
-                    state = self.devices.collect(state)
-            if self.saver:
+        if self.saver:
+            with self.clock.during("saving"):
                 self.saver.save(state, self.clock.step, due(self.clock.step, self.schedule.milestone_every))
 
     def _finish(self, state: TrainState) -> None:

@@ -1,11 +1,13 @@
 """A profiler trace of a few steps of a live run."""
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from ocl.runs.alias import alias_of
 from ocl.runs.console import log
 
 STEPS = 5
@@ -13,9 +15,11 @@ STEPS = 5
 
 @dataclass
 class Profiler:
+    """Traces five steps from `first_step` on, into `folder`."""
+
     first_step: int
     folder: Path
-    _tracing: bool = False
+    _tracing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def before(self, step: int, state: Any) -> None:
         """Called with the state that `step` is about to be sent with."""
@@ -23,14 +27,17 @@ class Profiler:
             jax.block_until_ready(state)
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # it would slow the host down, and so misrepresent the wait for it
-            jax.profiler.start_trace(self.folder, create_perfetto_trace=True, profiler_options=options)
-            self._tracing = True
+            alias = self._tracing.enter_context(alias_of(self.folder))
+            jax.profiler.start_trace(alias, create_perfetto_trace=True, profiler_options=options)
+            self._tracing.callback(self._stop)
         elif step == self.first_step + STEPS:
             jax.block_until_ready(state)
             self.close()
 
     def close(self) -> None:
-        if self._tracing:
-            self._tracing = False
-            jax.profiler.stop_trace()
-            log.info("The profiler's trace is in %s.", self.folder / "plugins/profile")
+        """Ends the trace, if one is under way."""
+        self._tracing.close()
+
+    def _stop(self) -> None:
+        jax.profiler.stop_trace()
+        log.info("The profiler's trace is in %s.", self.folder / "plugins/profile")

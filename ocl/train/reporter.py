@@ -1,28 +1,34 @@
 """Turning finished steps into metric rows and progress."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from ocl.config.schedule import due
 from ocl.config.settings import Settings
 from ocl.runs.clock import Clock, seconds_left
 from ocl.runs.console import ProgressDisplay, log
-from ocl.runs.metrics import MetricsLog
+
+Writer = Callable[[dict[str, Any]], None]
 
 _JUDGED_AFTER_SECONDS = 20.0
 _STARVED = 0.1  # the share of training time
 
 
 class Reporter:
-    def __init__(self, settings: Settings, steps: int, clock: Clock, metrics: MetricsLog, display: ProgressDisplay):
+    """Passes a row of metrics to each writer when one is due, shows progress, and warns of slow input."""
+
+    def __init__(
+        self, settings: Settings, steps: int, clock: Clock, writers: Sequence[Writer], display: ProgressDisplay
+    ):
         self._settings, self._steps, self._clock = settings, steps, clock
-        self._metrics, self._display = metrics, display
+        self._writers, self._display = writers, display
         self._first_step = self._row_step = clock.step
         self._row_seconds = 0.0
         self._under_way: Mapping[str, float] | None = None  # the times at the first step, by when workers have started
         self._warned = False
 
     def report(self, step: int, values: Mapping[str, float], scores: Mapping[str, float]) -> None:
-        """`values` are the step's own, and `scores` the monitor's if it ran."""
+        """Reports a finished step. `values` come from the step, and `scores` from the monitor if it ran."""
         seconds = self._clock.seconds()
         row = None
         if scores or step == self._steps or due(step, self._settings.log.every_steps):
@@ -33,7 +39,8 @@ class Reporter:
                 row["images_per_second"] = images / (training - self._row_seconds)
             self._row_step, self._row_seconds = step, training
             row |= scores
-            self._metrics.write(row)
+            for write in self._writers:
+                write(dict(row))
         self._display.update(step, seconds_left(seconds, step - self._first_step, self._steps - step), row)
         if step > self._first_step and not self._warned:
             self._check_input(seconds)

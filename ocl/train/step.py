@@ -1,91 +1,88 @@
-"""The training state, and one update of it."""
+"""One update of the training state."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from clu.metrics import Average
 from jaxtyping import Array, Float, Int
 
+from ocl.config.code import user_errors
 from ocl.config.schedule import Schedule
-from ocl.data.pixels import PixelFormat
-from ocl.model.backbone import Weights
-from ocl.objectives.base import Batch, Objective, Parts
+from ocl.config.settings import Settings
+from ocl.data.decoding.pixels import PixelFormat
+from ocl.distributed.mesh import Devices
+from ocl.model.pure import exact_products
+from ocl.objectives.base import Batch, Context, Objective
+from ocl.objectives.rows import MOST_ROWS, sharded_mean_over_rows
 from ocl.train.gradients import Seed, loss_and_gradients
-from ocl.train.mesh import Devices
-from ocl.train.optimisers import OPTIMISERS
-
-
-class TrainState(NamedTuple):
-    """All that a checkpoint needs: the data's position and every random key follow from `step`."""
-
-    step: Any
-    params: Weights
-    mu: Weights  # the optimiser's moments
-    nu: Weights
-
-    @classmethod
-    def fresh(cls, params: Weights) -> "TrainState":
-        mu, nu = (jax.tree.map(np.zeros_like, params) for _ in range(2))
-        return cls(np.zeros((), np.int32), params, mu, nu)
+from ocl.train.optimizer import create_optimizer, learning_rate, trained_only
+from ocl.train.state import TrainState, abstract_state
 
 
 class Outputs(NamedTuple):
+    """The numbers that the host reads from each step."""
+
     loss: Float[Array, ""]
     grad_norm: Float[Array, ""]  # before clipping
     learning_rate: Float[Array, ""]
     vote: Int[Array, ""]  # the strongest that any process passed in
+    metrics: dict[str, Float[Array, ""]]  # the objective's own
 
 
 Step = Callable[[TrainState, Batch, Seed, Int[Array, " devices"]], tuple[TrainState, Outputs]]
 
-# With its own matmul kernels in the place of cuBLAS, XLA is no faster on a ViT, and needs more memory.
-GPU_OPTIONS: dict[str, str | bool] = {"xla_gpu_enable_triton_gemm": False}
+
+def compile_step(objective: Objective, devices: Devices, schedule: Schedule) -> Any:
+    """The compiled `Step`: one update on the objective's loss. It consumes the state that it is given."""
+    with user_errors(objective.settings):
+        return devices.compile(trace_step(objective, devices, schedule).lower())
 
 
-def compile_step(objective: Objective, devices: Devices, schedule: Schedule, state: TrainState) -> Any:
-    """The compiled `Step`: one update on the objective's loss. It consumes the state that it is given.
+def trace_step(objective: Objective, devices: Devices, schedule: Schedule) -> jax.stages.Traced:
+    """The same step before it is compiled."""
+    settings, optimizer = objective.settings, create_optimizer(objective, schedule)
 
-    Only the shapes of `state` are read here.
-    """
-    settings, train, peak = objective.settings, objective.settings.train, schedule.learning_rate
-    final = min(objective.final_rate, peak)
-    rate_at = optax.warmup_cosine_decay_schedule(0.0, peak, schedule.warmup_steps, schedule.steps, final)
+    def step(old: TrainState, batch: Batch, seed: Seed, votes: Int[Array, " devices"]) -> tuple[TrainState, Outputs]:
+        context = step_context(settings, devices, old.step, old.step / max(schedule.steps - 1, 1))
+        found = loss_and_gradients(objective, devices, old.params, old.state, batch, seed, context)
+        updates, opt_state = optimizer.update(found.grads, old.opt_state, old.params, value=found.loss)
+        params: Any = optax.apply_updates(old.params, updates)
+        state = objective.update_state(params, old.state, found.outputs, context)
 
-    def step(state: TrainState, batch: Batch, seed: Seed, votes: Int[Array, " devices"]) -> tuple[TrainState, Outputs]:
-        progress = state.step / max(schedule.steps - 1, 1)
-        loss, grads, measured = loss_and_gradients(objective, devices, state.params, batch, seed, state.step, progress)
-        grads = {
-            part: {name: grad for name, grad in named.items() if objective.rate_scale(part, name)}
-            for part, named in grads.items()
+        metrics = {
+            name: Average.from_model_output(jnp.float32(values)).compute() for name, values in found.metrics.items()
         }
-        grad_norm, rate = optax.tree.norm(grads), jnp.asarray(rate_at(state.step))
-        if train.clip_norm is not None:
-            grads = optax.tree.scale(jnp.minimum(1.0, train.clip_norm / grad_norm), grads)
-        return _updated(objective, state, grads, rate, measured), Outputs(loss, grad_norm, rate, votes.max())
+        grad_norm = optax.tree.norm(trained_only(objective, found.grads))
+        outputs = Outputs(
+            found.loss, grad_norm, jnp.asarray(learning_rate(objective, schedule)(old.step)), votes.max(), metrics
+        )
+        return TrainState(old.step + 1, params, state, opt_state), outputs
 
-    whole, rows, layout = devices.everywhere, devices.by_row, devices.layout(state, train.shard_weights)
+    state, whole, rows = abstract_state(objective, schedule), devices.everywhere, devices.by_row
+    layout = devices.layout(state, settings.train.shard_weights)
     jitted = jax.jit(step, in_shardings=(layout, rows, whole, rows), out_shardings=(layout, whole), donate_argnums=0)
+    seed, votes = jax.ShapeDtypeStruct((), np.uint32), jax.ShapeDtypeStruct((devices.count,), np.int32)
+    with exact_products(objective.compute.dtype):
+        return jitted.trace(state, abstract_batch(settings), seed, votes)
+
+
+def step_context(
+    settings: Settings, devices: Devices, step: Int[Array, ""] | int, progress: Float[Array, ""] | float
+) -> Context:
+    """What the objective is told about a step on these devices."""
+    at_once = min(settings.train.microbatch_size or MOST_ROWS, MOST_ROWS)
+    return Context(step, progress, partial(sharded_mean_over_rows, devices.mesh, at_once))
+
+
+def abstract_batch(settings: Settings) -> Batch:
+    """The shapes of a run's global batch."""
+    pixels, rows, size = PixelFormat.of(settings.data), settings.train.batch_size, settings.input_size
     spec: Any = jax.ShapeDtypeStruct
-    pixels, size = PixelFormat.of(settings.data), settings.input_size
-    images = spec((train.batch_size, size, size, pixels.channels), pixels.dtype)
-    batch, shapes = (
-        Batch(images, spec((train.batch_size,), np.int32)),
-        jax.tree.map(lambda x: spec(x.shape, x.dtype), state),
+    return Batch(
+        spec((rows, size, size, pixels.channels), pixels.dtype), spec((rows,), np.int32), spec((rows,), np.int32)
     )
-    lowered = jitted.lower(shapes, batch, spec((), np.uint32), spec((devices.count,), np.int32))
-    return lowered.compile(GPU_OPTIONS if devices.platform == "gpu" else None)
-
-
-def _updated(objective: Objective, state: TrainState, grads: Parts, rate: Array, measured: Parts) -> TrainState:
-    params, mu, nu = ({part: dict(named) for part, named in tree.items()} for tree in state[1:])
-    optimiser = OPTIMISERS[objective.optimiser]
-    for part, named in grads.items():
-        for name, grad in named.items():
-            weight, decay = params[part][name], objective.settings.train.weight_decay * objective.decays(name)
-            moments = mu[part][name], nu[part][name]
-            direction, (mu[part][name], nu[part][name]) = optimiser(objective, weight, grad, moments, state.step, decay)
-            params[part][name] = weight - rate * objective.rate_scale(part, name) * direction
-    return TrainState(state.step + 1, params | measured, mu, nu)

@@ -12,6 +12,7 @@ from ocl.analysis import evidence
 from ocl.analysis.marked import MarkedImages
 from ocl.config.recipes import load_settings
 from ocl.errors import InputError
+from ocl.objectives.registry import create_objective
 from ocl.report.audit import verdicts
 from tests.support.browser import open_offline
 from tests.support.commands import here, ocl, ocl_json, snapshot
@@ -51,7 +52,9 @@ def test_the_real_sampler_follows_the_fixed_count_law_and_blocks_lose_more(objec
     given = ["data.image_size=24", f"objective.name={objective}", "objective.mask_ratio=0.5"]
     placements, exact = MarkedImages(0, 4, 6, 4).placements(), hypergeom(36, 4, visible).pmf(0)
     (independent, error), (block, _) = (
-        evidence.lost_by_sampler(load_settings("digits", [*given, f"objective.mask={mask}"]), placements)
+        evidence.lost_by_sampler(
+            create_objective(load_settings("digits", [*given, f"objective.mask={mask}"])), placements
+        )
         for mask in ("independent", "block")
     )
     assert evidence.lost_exactly(36, 4, visible) == pytest.approx(exact)

@@ -26,7 +26,7 @@ APART = np.linalg.norm(PLACES[:, None] - PLACES, axis=2)
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
     """An encoder of three heads, its data, and the held-out pixels from 0 to 1, class by class."""
-    root, shape = tmp_path_factory.mktemp("layers"), dataclasses.replace(SHAPE, heads=3)
+    root, shape = tmp_path_factory.mktemp("layers"), dataclasses.replace(SHAPE, heads=3, positions="sincos")
     for split, numbers in {"train": range(15), "val": range(20, 32)}.items():
         for name in CLASSES:
             save(root / "data" / split / name, [tile(name, number, (16, 16)) for number in numbers])

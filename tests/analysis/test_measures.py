@@ -13,14 +13,14 @@ from ocl.analysis.angles import Subspaces, smallest_angles
 from ocl.analysis.attention import distances, patch_distances
 from ocl.analysis.pairs import Masking, side_by_side
 from ocl.analysis.perturb import occluded
-from ocl.analysis.positional import Signs, StreamingPCA, invariance, projection, scores_of, synthetic_image
+from ocl.analysis.positional import SignCounts, invariance, principal_components, projection, scores_of, synthetic_image
 from ocl.analysis.robustness import common_counts, ranks_of
 from ocl.analysis.views import matched
-from ocl.model.shape import ViTShape
+from ocl.model.config import ViTConfig
 from ocl.objectives.views import example_keys
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def one_thread():
     with threadpool_limits(1):
         yield
@@ -104,17 +104,12 @@ def test_soap_takes_out_a_planted_position_and_keeps_the_content():
         parts[..., 2], parts[..., 11] = 100 * place + rng.standard_normal((400, 16)), 0
         return (parts @ axes.T + 5).astype(np.float32)
 
-    pca, real = StreamingPCA(16, 12), tokens()
-    for batch in np.array_split(real, 7):
-        pca.add(batch)
-    components = pca.components()
+    real = tokens()
+    components = principal_components(np.array_split(real, 7))
     np.testing.assert_allclose(
         components.variances[:11], np.linalg.eigvalsh(np.cov(real.reshape(-1, 12).T))[:0:-1], 1e-3
     )
-    signs = Signs(components), Signs(components)
-    signs[0].add(real)
-    signs[1].add(tokens())
-    scores, count = scores_of(*signs)
+    scores, count = scores_of(SignCounts(components, [real]), SignCounts(components, [tokens()]))
     assert (scores.value.argmax(), count.value) == (2, 1)
     np.testing.assert_allclose(np.sort(scores.value), [0.5**0.5] * 11 + [1], atol=0.005)
     kept = np.linalg.norm(projection(components.vectors, scores.value, 1) @ axes, axis=0)
@@ -155,7 +150,7 @@ def test_views_that_cannot_be_told_apart_match_by_chance():
 
 @pytest.mark.parametrize(("grid", "ratio", "length"), [(4, 0.5, 4), (5, 0, 10)])
 def test_one_view_lies_on_each_of_two_objects(grid, ratio, length):
-    shape, labels = ViTShape(2 * grid, 2, 1, 8, 1, 1), np.array([0, 0, 1, 1, 1])
+    shape, labels = ViTConfig(2 * grid, 2, 1, 8, 1, 1), np.array([0, 0, 1, 1, 1])
     doubles, _ = side_by_side(np.broadcast_to(labels[:, None, None, None], (5, 2 * grid, 2 * grid, 1)), labels, shape)
     views = np.asarray(jax.jit(lambda: Masking(ratio).of_two_objects(example_keys(0, 0, np.arange(2)), shape))())
     shown = np.take_along_axis(doubles[:, ::2, ::2].reshape(2, 1, -1), views, axis=2)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ocl.data.decoding.pixels import PixelFormat
 from ocl.data.objects import Objects
-from ocl.data.pixels import PixelFormat
 from ocl.data.reading import Reader
 from ocl.data.sources import open_source
 from ocl.data.transforms import EvalCrop

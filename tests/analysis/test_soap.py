@@ -1,14 +1,16 @@
 """`ocl analyze soap`, and its projection in `embed`, `eval` and PyTorch."""
 
+import logging
 import shutil
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
+import ocl
 from ocl.errors import InputError
 from tests.support.browser import open_offline
-from tests.support.commands import here
+from tests.support.commands import TINY, here
 from tests.support.planted import export, idle_weights, save, values
 
 pytestmark = pytest.mark.slow
@@ -82,6 +84,53 @@ def test_an_export_has_the_projection_as_one_linear_layer(fitted, tmp_path, layo
     ]
     here("export", run, "--to", layout, "--out", tmp_path / out, "--overwrite")
     assert not list(tmp_path.rglob("*soap.safetensors"))
+
+
+@pytest.fixture
+def notices():
+    """Returns the warnings about a SOAP projection that were logged since the last call."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+
+    def take():
+        found, messages[:] = [message for message in messages if "SOAP" in message], []
+        return found
+
+    logging.getLogger("ocl").addHandler(handler)
+    yield take
+    logging.getLogger("ocl").removeHandler(handler)
+
+
+@pytest.mark.parametrize(("layout", "out"), [("timm", "timm"), ("transformers", "hf"), ("mae", "mae.pth")])
+def test_loading_an_export_says_that_its_projection_was_not_applied(fitted, notices, tmp_path, layout, out):
+    (run, found), images = fitted, np.arange(128, dtype=np.uint8).reshape(2, 8, 8)
+    file = here("export", run, "--to", layout, "--out", tmp_path / out, "--soap", found["projection"])["soap"]
+    projected = ocl.load_encoder(tmp_path / out, soap=file)(images)
+    plain = ocl.load_encoder(run)(images)
+    assert notices() == []
+    np.testing.assert_allclose(projected, plain @ safetensors.numpy.load_file(file)["weight"].T, atol=1e-5)
+
+    np.testing.assert_allclose(ocl.load_encoder(tmp_path / out)(images), plain, atol=1e-6)
+    (notice,) = notices()
+    assert "has a SOAP projection, which was not applied" in notice and f"--soap {file} " in notice
+
+
+def test_every_command_says_so_once_unless_it_is_given_the_projection(fitted, notices, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = here("export", fitted[0], "--to", "timm", "--out", "export", "--soap", fitted[1]["projection"])["soap"]
+    for command in (
+        ["embed", "export", "--data", "digits", "--split", "test", "--out", "a.npz", "--overwrite"],
+        ["eval", "export", "--data", "digits", "--labels-per-class", 2],
+        ["export", "export", "--to", "mae", "--out", "a.pth", "--overwrite"],
+    ):
+        here(*command)
+        assert len(notices()) == 1, command
+        here(*command, "--soap", file)
+        assert notices() == [], command
+    here("analyze", "attention", "export", "--data", "digits", "--images", 2)
+    assert len(notices()) == 1
+    here("pretrain", "digits", "--workdir", "run", *TINY, "train.steps=2", "init=export")
+    assert len(notices()) == 1
 
 
 def test_a_projection_is_refused_where_it_does_not_belong(fitted):

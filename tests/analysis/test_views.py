@@ -1,6 +1,7 @@
 """`ocl analyze views`, on images whose answers are known."""
 
 import csv
+import dataclasses
 import json
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.stats import multivariate_hypergeom
 from ocl.errors import InputError
 from tests.support.browser import open_offline
 from tests.support.commands import here
-from tests.support.planted import export, fresh_weights, save, values
+from tests.support.planted import SHAPE, export, fresh_weights, save, values
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,8 @@ HOSTILE = '=1+1 $x^$ <script>console.error("ran")<b>'
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
-    return export(tmp_path_factory.mktemp("views") / HOSTILE, fresh_weights())
+    shape = dataclasses.replace(SHAPE, positions="sincos")  # The control has the same, so the two share their programs.
+    return export(tmp_path_factory.mktemp("views") / HOSTILE, fresh_weights(shape), shape)
 
 
 def test_coverage_follows_the_hypergeometric_law(encoder, tmp_path):

@@ -4,9 +4,10 @@ import copy
 import pickle
 
 import pytest
+from ml_collections import FrozenConfigDict
 
 import ocl
-from ocl.config.recipes import load_settings
+from ocl.config.recipes import configure, load_settings
 from ocl.config.validate import resolve
 from ocl.errors import InputError
 
@@ -49,6 +50,11 @@ def test_and_in_a_plain_dict_and_a_recipe_of_ones_own(tmp_path):
     assert (own.mask_ratio, own.mask, other.mask_ratio, other.mask) == (0.75, "block", 0.3, "independent")
 
 
+def test_pretrain_takes_a_dict_of_dotted_keys_and_a_frozen_config():
+    for config in ({"data.source": "digits", "train.steps": 2}, FrozenConfigDict({"train": {"steps": 2}})):
+        assert resolve(configure(config, {"data.source": "digits"}, {})).train.steps == 2
+
+
 def test_ocl_plus_is_ocl_with_four_options():
     paper, plus = (vars(load_settings("cifar10", [f"objective.name={name}"]).objective) for name in ("ocl", "ocl_plus"))
     changed = {key: (paper[key], value) for key, value in plus.items() if paper[key] != value and key != "name"}
@@ -70,7 +76,7 @@ def test_ocl_plus_is_ocl_with_four_options():
         ("objective.name=mae objective.decoder_width=30", "multiple of 4"),
         ("objective.name=mae model.patch_size=1", "at least 2"),
         ("objective.kappa=0 objective.final_kappa=1", "kappa must be above 0"),
-        ("objective.colour_jitter=40", "from 0 to 1"),
+        ("objective.colour_jitter=40", "at least 0 and at most 1"),
         ("objective.color_jitter=0.4", "Did you mean objective.colour_jitter"),
         ("objective.mask=blocks", "one of independent, block"),
     ],

@@ -7,8 +7,8 @@ import pytest
 import ocl
 from ocl.config.recipes import load_settings, shipped_recipes
 from ocl.config.schedule import Schedule
-from ocl.config.settings import SPECS
 from ocl.config.validate import continue_from, resolve
+from ocl.config.values import specs_for
 from ocl.errors import InputError
 
 
@@ -33,7 +33,7 @@ from ocl.errors import InputError
         ("objective.mask_ratio=-0.1", "at least 0"),
         ("objective.mask_ratio=0.9", "leaves a view empty"),
         ("objective.temperature=0", "above 0"),
-        ("objective.kappa=-1", "0 or more"),
+        ("objective.kappa=-1", "at least 0"),
         ("objective.kappa=1/0", "finite number"),
         ("objective.name=simclr", "one of ocl"),
         ("train.base_learning_rate=-1e-3", "above 0"),
@@ -152,4 +152,4 @@ def test_each_recipe_loads_and_says_what_to_expect(name):
 def test_the_manual_lists_every_setting_with_its_kind():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     listed = dict(re.findall(r"^\| `([\w.]+)` \|[^|]*\| (fixed|automatic|free) \|", page, re.MULTILINE))
-    assert listed == {key: spec.kind for key, spec in SPECS.items()}
+    assert listed == {key: spec.kind for key, spec in specs_for().items()}

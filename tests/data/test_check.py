@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import tracemalloc
@@ -8,8 +7,9 @@ import pytest
 import tifffile
 from PIL import Image
 
-from ocl.packing.check import check
-from tests.support.commands import ocl
+from ocl.cli import app
+from ocl.data.packing.check import check
+from tests.support.commands import ENDLESS, here
 from tests.support.images import encoded, tile, write_files
 
 
@@ -75,8 +75,7 @@ def test_channel_statistics_are_numpys(tmp_path):
         assert of_tiles[name][4] is None
 
 
-def test_memory_does_not_follow_the_images_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+def test_memory_does_not_follow_the_images_bytes(tmp_path):
     Image.new("RGB", (400, 400)).save(tmp_path / "0.bmp")
     for number in range(1, 200):
         (tmp_path / f"{number}.bmp").hardlink_to(tmp_path / "0.bmp")
@@ -94,21 +93,23 @@ def test_a_source_with_nothing_readable_is_reported(tmp_path):
     assert (report["images"], report["sizes"], report["unreadable"][0]["reason"]) == (1, None, "it is not an image")
 
 
-def test_the_command_prints_a_table_or_one_json_object(untidy):
+def test_the_command_prints_a_table_or_one_json_object(untidy, capsys):
     write_files(untidy, [os.fsdecode(b"train/caf\xe9 [bold]/1.png")])
-    lines = [" ".join(line.split()) for line in ocl("data", "check", untidy).stdout.splitlines()]
+    app(["data", "check", str(untidy)], standalone_mode=False)
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"Images 52 18", "china 26 9", r"'caf\udce9 [bold]' 1 0", "train train/china/empty.jpg it is empty"} <= set(
         lines
     )
     assert lines[lines.index("1 group of duplicates across splits:") + 1] == "train/china/01.png = val/china/leak.bmp"
     assert r"train/china/00.png = 'train/flower/copy\n.png' (their classes differ)" in lines
-    assert json.loads(ocl("data", "check", untidy, "--json").stdout) == check(str(untidy))
+    assert here("data", "check", untidy) == check(str(untidy))
 
 
 @pytest.mark.slow
-def test_the_listing_benchmark_measures_both_sides_and_a_worker(tmp_path):
+def test_the_listing_benchmark_measures_both_sides_and_a_worker(tmp_path, monkeypatch):
     from benchmarks import listing
 
+    monkeypatch.setattr(listing, "SETTINGS", [*ENDLESS, "data.workers=1"])  # a step that other tests compile too
     root = listing.write_folder(tmp_path / "images", 1400)
     assert listing.list_ocl(root)["files"] == listing.list_peer(root)["files"] == len(list(root.glob("*/*/*"))) == 1400
     assert listing.attempt(root, listing.RunFolder(tmp_path / "run"))["worker_mb"] > 10

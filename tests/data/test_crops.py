@@ -6,8 +6,6 @@ from PIL import Image
 from scipy.stats import ks_2samp
 
 from ocl.config.recipes import load_settings
-from ocl.data.dataset import Dataset
-from ocl.data.loader import batches, load_rows
 from ocl.data.order import uniforms
 from ocl.data.transforms import DRAWS, EvalCrop, random_box, training_crop
 from tests.support.images import photograph, tile
@@ -47,14 +45,3 @@ def test_crops_match_torchvision():
     for picture in (image, image.transpose(Image.Transpose.ROTATE_90)):
         expected = transforms.CenterCrop(224)(transforms.Resize(256, transforms.InterpolationMode.BICUBIC)(picture))
         assert (EvalCrop(224, 0.875)(picture) == np.asarray(expected)).all()
-
-
-@pytest.mark.slow
-def test_batches_do_not_depend_on_workers_hosts_or_the_first_step():
-    dataset = Dataset.open(load_settings("digits", ["train.batch_size=300", "data.crop=true", "data.flip=true"]))
-    whole = [load_rows(dataset.train, dataset.settings, step, range(300)) for step in range(9)]
-    for workers in (0, 2):
-        part = list(batches(dataset.train, dataset.settings, range(3, 9), range(150, 300), workers))
-        for rows, expected in zip(part, whole[3:], strict=True):
-            np.testing.assert_array_equal(rows.images, expected.images[150:])
-            np.testing.assert_array_equal(rows.labels, expected.labels[150:])

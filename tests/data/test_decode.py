@@ -10,8 +10,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from ocl.data.decode import decode
-from ocl.data.pixels import PixelFormat
+from ocl.data.decoding.decode import decode
+from ocl.data.decoding.pixels import PixelFormat
 from ocl.data.sources import open_source
 from ocl.data.transforms import EvalCrop
 from ocl.errors import DamagedError

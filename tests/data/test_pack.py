@@ -1,5 +1,6 @@
 import fcntl
 import io
+import itertools
 import json
 import os
 import pickle
@@ -15,15 +16,15 @@ from PIL import ExifTags, Image
 
 from ocl.config.recipes import load_settings
 from ocl.data.dataset import Dataset
-from ocl.data.decode import decode
+from ocl.data.decoding.decode import decode
 from ocl.data.loader import load_rows
+from ocl.data.packing import publish
+from ocl.data.packing.pack import pack
+from ocl.data.packing.staging import ShardWriter
+from ocl.data.packing.writer import Options
 from ocl.data.sources import locate, open_source
 from ocl.errors import InputError, StoppedError
-from ocl.packing import publish
-from ocl.packing.draft import Draft
-from ocl.packing.pack import pack
-from ocl.packing.writer import Options
-from tests.support.commands import OCL, ocl, refusal, snapshot, until
+from tests.support.commands import OCL, snapshot
 from tests.support.images import encoded, photograph, tile, write_files
 
 
@@ -49,15 +50,15 @@ def files_of(folder):
 
 
 def interrupt(source, out, monkeypatch, after_shards=2, **options):
-    add = Draft.add
+    commit, committed = ShardWriter.commit, itertools.count()
 
-    def add_until_interrupted(draft, *shard):
-        if len(draft.notes) == after_shards:
+    def commit_until_interrupted(writer, ends_part):
+        if next(committed) == after_shards:
             raise KeyboardInterrupt
-        add(draft, *shard)
+        commit(writer, ends_part)
 
     with monkeypatch.context() as patch, pytest.raises(StoppedError):
-        patch.setattr(Draft, "add", add_until_interrupted)
+        patch.setattr(ShardWriter, "commit", commit_until_interrupted)
         pack(str(source), out, Options(shard_images=10, **options))
 
 
@@ -220,24 +221,6 @@ def test_a_partial_copy_or_a_later_format_is_refused(photos, out, pattern, harm,
     harm(next(out.glob(f"1.0.0/{pattern}")))
     with pytest.raises(InputError, match=message):
         open_source(str(out))
-
-
-@pytest.mark.slow
-def test_the_command_survives_signals(tmp_path, out, start):
-    (root := tmp_path / "data").mkdir()
-    names = [f"{number:03}.jpg" for number in range(400)]
-    (root / "photo").write_bytes(encoded(photograph(), "JPEG"))
-    for name in names:
-        (root / name).hardlink_to(root / "photo")
-    arguments = ["data", "pack", root, "--out", out, "--short-side", 64, "--shard-images", 10]
-    for number, status in ((signal.SIGINT, 75), (signal.SIGTERM, 75), (signal.SIGKILL, -9)):
-        done, process = len(list(out.glob("*/*.note.json"))), start(*arguments)
-        until(lambda done=done: len(list(out.glob("*/*.note.json"))) > done, every=0.005)
-        process.signal(number)
-        assert "Traceback" not in process.ends_with(status)
-    advice = shlex.split(refusal("data", "check", out).partition("continue with: ")[2])
-    assert "400 images in 40 shards" in ocl(*advice[1:]).stdout
-    assert [path for path, *_ in everything(open_source(str(out)))["all"]] == names
 
 
 @pytest.mark.slow

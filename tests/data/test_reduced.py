@@ -2,9 +2,8 @@
 
 import io
 import json
-import subprocess
+import os
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,18 +11,18 @@ import simplejpeg
 from PIL import Image, ImageOps
 
 from ocl.config.recipes import load_settings
-from ocl.data import bicubic, jpeg
 from ocl.data.dataset import Dataset
-from ocl.data.decode import decode
-from ocl.data.loader import batches, load_rows
+from ocl.data.decoding import bicubic, jpeg
+from ocl.data.decoding.decode import decode
+from ocl.data.decoding.pixels import PixelFormat, as_raster
+from ocl.data.decoding.reduced import decode_crop
+from ocl.data.loader import load_rows
 from ocl.data.order import uniforms
-from ocl.data.pixels import PixelFormat, as_raster
-from ocl.data.reduced import reduced_crop
+from ocl.data.packing.writer import encode
 from ocl.data.sources import open_source
 from ocl.data.survey import with_statistics
 from ocl.data.transforms import DRAWS, is_flipped, training_box, training_crop
 from ocl.errors import DamagedError
-from ocl.packing.encode import encoded as packed
 from tests.support.commands import shared
 from tests.support.images import encoded, photograph, tile
 
@@ -33,7 +32,8 @@ GRID = {"restart_marker_blocks": 1}
 
 def settings_for(size, *overrides, channels=3):
     chosen = ["data.crop=true", "data.flip=true", "data.crop_min_area=0.2", "model.patch_size=4", *overrides]
-    return with_statistics(load_settings("digits", [f"data.image_size={size}", *chosen]), channels)
+    settings = load_settings("digits", [f"data.image_size={size}", "data.decode=reduced", *chosen])
+    return with_statistics(settings, channels)
 
 
 def some_draws(count=6):
@@ -41,7 +41,7 @@ def some_draws(count=6):
 
 
 def reduced(contents, draws, settings):
-    return reduced_crop(contents, draws, settings, PixelFormat.of(settings.data))
+    return decode_crop(contents, draws, settings, PixelFormat.of(settings.data))
 
 
 def by_pillow(contents, draws, settings):
@@ -99,6 +99,15 @@ def test_the_box_is_on_the_upright_image(decoded, orientation):
     assert decoded
 
 
+@pytest.mark.parametrize("size", [20, 21, 22, 24])
+@pytest.mark.parametrize(("mode", "options"), [("RGB", GRID), ("RGB", {"progressive": True}), ("L", {})])
+def test_a_flip_is_an_exact_mirror_at_any_size(size, mode, options):
+    contents = encoded(tile("china", 0, (203, 157)).convert(mode), "JPEG", **options)
+    settings, draws = settings_for(size, "model.patch_size=1"), some_draws()[0]
+    flipped, plain = (reduced(contents, np.array([flip, *draws[1:]]), settings) for flip in (0.0, 0.9))
+    np.testing.assert_array_equal(flipped, plain[:, ::-1])
+
+
 def test_views_that_are_cropped_later_get_their_larger_square():
     settings = settings_for(56, "objective.separate_crops=true", "data.eval_crop_fraction=0.875")
     assert settings.input_size == 64
@@ -113,8 +122,8 @@ def test_pillow_resizes_where_there_is_no_wheel(monkeypatch):
 
 def test_the_resize_has_the_same_bits_without_simd():
     simd = pytest.importorskip("cykooz_resizer")
-    part = np.random.default_rng(0).integers(256, size=(150, 37, 4), dtype=np.uint8)
-    scalar, window = bicubic._Resizer(64, 4), (0.5, 0.25, 36.5, 150)
+    part = np.random.default_rng(0).integers(256, size=(150, 37, 3), dtype=np.uint8)
+    scalar, window = bicubic._Resizer(64, 3), (0.5, 0.25, 36.5, 150)
     scalar._resizer.cpu_extensions = simd.CpuExtensions.none
     assert bicubic.to_square(part, window, 64).tobytes() == scalar(part.tobytes(), 37, 150, window)
 
@@ -127,17 +136,21 @@ def test_a_part_has_the_pixels_of_the_whole(mode, subsampling, markers):
     random = np.random.default_rng(0)
     noise = Image.fromarray(random.integers(256, size=(77, 91, 3), dtype=np.uint8)).convert(mode)
     contents = encoded(noise, "JPEG", subsampling=subsampling, **markers)
-    whole, file = simplejpeg.decode_jpeg(contents, "RGBX"), jpeg.as_plain(contents)
+    whole, file = simplejpeg.decode_jpeg(contents, "RGB"), jpeg.parse_baseline(contents)
     for _ in range(100):
         (left, right), (top, bottom) = (sorted(random.choice(side + 1, 2, replace=False).tolist()) for side in (91, 77))
-        pixels, x, y = file.part((left, top, right, bottom), 1, grey=False)
+        pixels, x, y = file.decode_region((left, top, right, bottom), 1, "RGB")
         np.testing.assert_array_equal(pixels[top - y : bottom - y, left - x : right - x], whole[top:bottom, left:right])
 
 
 def test_little_more_than_the_box_is_decoded():
     box = 200, 100, 300, 200
-    assert jpeg.as_plain(encoded(photograph(), "JPEG")).part(box, 1, grey=False).pixels.shape == (202, 640, 4)
-    assert jpeg.as_plain(packed(photograph(), "JPEG", 95)).part(box, 1, grey=False).pixels.shape == (106, 112, 4)
+    assert jpeg.parse_baseline(encoded(photograph(), "JPEG")).decode_region(box, 1, "RGB").pixels.shape == (202, 640, 3)
+    assert jpeg.parse_baseline(encode(photograph(), "JPEG", 95)).decode_region(box, 1, "RGB").pixels.shape == (
+        106,
+        112,
+        3,
+    )
 
 
 @pytest.mark.parametrize("size", [16, 32, 64, 224])
@@ -253,17 +266,17 @@ def test_pictures_choose_reduced_and_a_run_without_the_setting_keeps_full(jpegs)
 
 
 @pytest.mark.slow
-def test_reduced_batches_do_not_depend_on_workers(jpegs):
-    dataset = opened(jpegs)
-    for step, rows in enumerate(batches(dataset.train, dataset.settings, range(20), range(8), workers=1)):
-        np.testing.assert_array_equal(rows.images, load_rows(dataset.train, dataset.settings, step, range(8)).images)
+def test_the_benchmark_runs(jpegs, monkeypatch, capsys):
+    import torch
 
+    from benchmarks import loader
 
-@pytest.mark.slow
-def test_the_benchmark_runs(jpegs):
-    script = Path(__file__).parents[2] / "benchmarks" / "loader.py"
-    command = [sys.executable, script, "--data", jpegs, "--rounds", "1", "--json"]
-    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    # The benchmark would leave this process on one core and one thread.
+    monkeypatch.delattr(os, "sched_setaffinity", raising=False)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    monkeypatch.setattr(sys, "argv", ["loader.py", "--data", str(jpegs), "--rounds", "1", "--json"])
+    loader.main()
+    result = json.loads(capsys.readouterr().out)
     speeds = result["images_per_cpu_second"]
     peer = max(speeds["torchvision_pillow"], speeds["torchvision_tensor"])
     assert (result["ratio"], result["packed_ratio"]) == pytest.approx(

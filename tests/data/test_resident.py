@@ -8,11 +8,13 @@ from ocl.config.recipes import load_settings
 from ocl.data.dataset import Dataset
 from ocl.data.examples import Subset
 from ocl.data.loader import load_rows
-from ocl.data.resident import ResidentSet, choose_on_device
+from ocl.data.resident import ResidentSet, choose_on_device, resident_bytes
+from ocl.data.sources.folder import Files
+from ocl.data.survey import with_statistics
+from ocl.distributed.mesh import Devices
 from ocl.errors import InputError
 from ocl.runs.clock import Clock
-from ocl.train.feed import Feed
-from ocl.train.mesh import Devices
+from ocl.train.prefetcher import Prefetcher
 from tests.support.images import tile
 
 
@@ -22,7 +24,7 @@ def opened(source, *overrides):
 
 def from_devices(dataset, steps):
     settings, noted = dataset.settings.replace({"data.on_device": True}), []
-    feed = Feed(dataset.train, settings, steps, Devices(), 0, Clock(), lambda use, damaged: noted.append(damaged))
+    feed = Prefetcher(dataset.train, settings, steps, Devices(), 0, Clock(), lambda use, damaged: noted.append(damaged))
     batches = [jax.device_get(feed.take(lambda: True)) for _ in steps]
     feed.close()
     return zip(batches, noted, strict=True)
@@ -44,6 +46,9 @@ def test_pictures_of_several_sizes_with_damaged_ones_among_them(photos, objectiv
         difference = np.abs(batch.images.astype(int) - expected.images)
         assert difference.max() <= 2 and difference.mean() < 0.3  # Pillow rounds between its two passes
         assert (batch.labels.tolist(), damaged) == (expected.labels.tolist(), expected.damaged)
+        assert batch.indices.tolist() == expected.indices.tolist()
+        assert batch.labels.tolist() == dataset.train.labels()[batch.indices].tolist()
+        assert not {damage.path for damage in damaged} & set(map(dataset.train.path, batch.indices.tolist()))
         met += damaged
     assert len(set(met)) == 2
 
@@ -69,14 +74,23 @@ def test_it_is_chosen_for_a_small_set_on_an_accelerator_and_refused_for_a_huge_o
     tile("china", 0, (1024, 1024)).save(tmp_path / "0.jpg")  # 3 MiB
     dataset = opened(tmp_path)
 
-    def choice(count, accelerated=True, **changes):
-        return choose_on_device(
-            Subset(dataset.train, np.zeros(count, int)), dataset.settings.replace(changes), accelerated
-        )
+    def choice(count, *overrides, accelerated=True):
+        settings = with_statistics(load_settings("digits", overrides), channels=3)
+        return choose_on_device(Subset(dataset.train, np.zeros(count, int)), settings, accelerated)
 
     assert (choice(10), choice(700), choice(10, accelerated=False)) == (True, False, False)
-    assert not choice(10, **{"objective.name": "finetune"}) and not choice(10, **{"data.on_device": False})
+    assert not choice(10, "objective.name=finetune") and not choice(10, "data.on_device=false")
     with pytest.raises(InputError, match="more than the 32 GiB"):
-        choice(11_000, **{"data.on_device": True})
+        choice(11_000, "data.on_device=true")
     with pytest.raises(InputError, match="rand_augment=0"):
-        choice(10, **{"data.on_device": True, "objective.name": "finetune"})
+        choice(10, "data.on_device=true", "objective.name=finetune")
+
+
+def test_the_sample_for_the_canvas_is_decoded_once(photos, monkeypatch):
+    dataset, reads, read = opened(photos, "data.on_device=true"), [], Files.__getitem__
+    monkeypatch.setattr(Files, "__getitem__", lambda files, position: reads.append(position) or read(files, position))
+    assert choose_on_device(dataset.train, dataset.settings, accelerated=True)
+    assert resident_bytes(dataset.train, dataset.settings) == 48 * 20 * 28 * 3
+    assert len(reads) == 48
+    ResidentSet.load(dataset.train, dataset.settings, lambda: None)
+    assert len(reads) == 2 * 48

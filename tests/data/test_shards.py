@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from ocl.data.packing.check import check
+from ocl.data.packing.inputs import find_shards
+from ocl.data.packing.pack import pack
+from ocl.data.packing.writer import Options
 from ocl.data.sources import open_source
 from ocl.errors import InputError
-from ocl.packing import shards
-from ocl.packing.check import check
-from ocl.packing.pack import pack
-from ocl.packing.writer import Options
 from tests.support.images import encoded, tile, write_files
 
 HUB_IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
@@ -170,7 +170,7 @@ def test_unusable_parquet_files_are_refused(tmp_path, packed):
     ],
 )
 def test_splits_come_from_the_names(tmp_path, expected):
-    assert {shard.name: shard.split for shard in shards.find(str(write_files(tmp_path, expected)))} == expected
+    assert {shard.name: shard.split for shard in find_shards(str(write_files(tmp_path, expected)))} == expected
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_splits_come_from_the_names(tmp_path, expected):
 )
 def test_unclear_splits_are_refused(tmp_path, names, message):
     with pytest.raises(InputError, match=message):
-        shards.find(str(write_files(tmp_path, names)))
+        find_shards(str(write_files(tmp_path, names)))
 
 
 def test_an_image_folder_with_a_stray_archive_is_an_image_folder(photos):

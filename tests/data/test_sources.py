@@ -10,12 +10,11 @@ import pytest
 from sklearn.datasets import load_digits
 
 from ocl.config.recipes import load_settings
-from ocl.data import tfrecord
 from ocl.data.dataset import Dataset
-from ocl.data.sources import open_source, with_holdout
-from ocl.data.tfds import Records
+from ocl.data.sources import open_source, tfrecord, with_holdout
+from ocl.data.sources.tfds import Records
 from ocl.errors import InputError
-from ocl.preflight import Inputs
+from ocl.train.preflight import Inputs
 from tests.support.images import as_tfrecord, write_files, write_folder, write_tfds
 
 FORMATS = ["array_record", "tfrecord"]
@@ -106,7 +105,7 @@ def test_a_tfds_set_has_the_examples_of_its_folder(prepared, file_format):
     assert everything(source.splits["train"]) == everything(folder.splits["train"])
     in_a_worker = pickle.loads(pickle.dumps(source.splits["train"]))
     assert in_a_worker[47] == folder.splits["train"][47]
-    assert inputs(prepared[file_format]).probe.split == "validation"
+    assert inputs(prepared[file_format]).eval_splits.split == "validation"
     with pytest.raises(InputError, match="no labels"):
         inputs(prepared[file_format], "eval.split=test")
 
@@ -167,13 +166,13 @@ def test_a_resume_does_not_read_every_record_for_its_holdout(prepared, monkeypat
     first = inputs(prepared["tfrecord"], "data.holdout=0.25")
     monkeypatch.setattr(Records, "labels", None)
     again = Dataset.open(first.dataset.settings, first.dataset.source.index, surveyed=True)
-    assert everything(again.probe(None).queries) == everything(first.probe.queries)
+    assert everything(again.eval_splits(None).queries) == everything(first.eval_splits.queries)
 
 
 def test_what_the_monitor_scores_on(photos):
     def summary(source, *overrides):
-        probe = inputs(source, *overrides).probe
-        return probe.split, len(probe.queries), probe.bank and len(probe.bank)
+        splits = inputs(source, *overrides).eval_splits
+        return splits.split, len(splits.queries), splits.bank and len(splits.bank)
 
     assert summary(photos) == ("val", 16, 48)
     assert summary(photos, "monitor.bank_size=10", "monitor.query_size=5") == ("val", 5, 10)

@@ -1,6 +1,9 @@
 import json
+import re
 import shutil
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +89,11 @@ def runs(tmp_path_factory, finished):
 
 
 @pytest.fixture(scope="module")
+def encoders(runs):
+    return {kind: library.load_encoder(runs[kind]) for kind in KINDS}
+
+
+@pytest.fixture(scope="module")
 def exports(tmp_path_factory, runs):
     root = tmp_path_factory.mktemp("it's exported")
     for kind in KINDS:
@@ -98,7 +106,7 @@ def exports(tmp_path_factory, runs):
 
 
 @pytest.fixture(scope="module")
-def theirs(runs, exports):
+def theirs(runs, encoders, exports):
     """What the cards' own lines, and some more, give in a process without JAX and ocl."""
     photograph().resize((600, 400)).save(exports / "image.jpg")
     photograph().resize((39 * 4, 36 * 4)).save(exports / "odd.jpg")  # which leaves the crop a margin of 7 pixels
@@ -106,23 +114,26 @@ def theirs(runs, exports):
     (exports / "photos").symlink_to(runs["data"])
     programs = {"in timm": IN_TIMM, "manual": "".join(python_blocks(MANUAL)[:2]) + "result = features, loss"}
     for kind in KINDS:
-        encoder, output = library.load_encoder(runs[kind]), "logits" if kind.endswith("head") else "features"
+        encoder, output = encoders[kind], "logits" if kind.endswith("head") else "features"
         np.save(exports / kind / "pixels.npy", normalised(inputs_of(encoder), encoder.model.pixels))
         for layout, out in OUTS.items():
             (lines,) = python_blocks(card_of(exports / kind / out))
-            given = f"torch.tensor(__import__('numpy').load({f'{kind}/pixels.npy'!r}))"
-            programs[f"{kind} {layout} file"] = f"{lines}result = {output}"
-            programs[f"{kind} {layout} odd"] = lines.replace("image.jpg", "odd.jpg") + f"result = {output}"
-            programs[f"{kind} {layout}"] = lines.replace("transform(image)", given) + f"result = {output}"
+            # As the card says, its lines run in the folder that holds the export.
+            lines = f"import os\nos.chdir({str(exports / kind)!r})\n{lines}result = {output}"
+            given = "torch.tensor(__import__('numpy').load('pixels.npy'))"
+            programs[f"{kind} {layout} file"] = lines.replace("image.jpg", "../image.jpg")
+            programs[f"{kind} {layout}"] = lines.replace("image.jpg", "../image.jpg").replace("transform(image)", given)
+            if kind == "encoder":
+                programs[f"{kind} {layout} odd"] = lines.replace("image.jpg", "../odd.jpg")
         loader = ("AutoModel", {"add_pooling_layer": False})
         loader = ("AutoModelForImageClassification", {}) if kind.endswith("head") else loader
-        programs[f"{kind} report"] = LOADING_REPORT.format(loader, f"{kind}/transformers")
+        programs[f"{kind} report"] = LOADING_REPORT.format(loader, "./transformers")
     np.save(exports / "large.npy", ((pictures(1, 384) / 255 - MEAN) / STD).astype(np.float32).transpose(0, 3, 1, 2))
     return run_without_ocl(programs, cwd=exports)
 
 
-def test_no_weight_under_test_has_its_first_value(runs):
-    model = load_model(runs["encoder"])
+def test_no_weight_under_test_has_its_first_value(encoders):
+    model = encoders["encoder"].model
     first = Backbone(model.shape, MEAN, STD).initial_weights(0)
     assert set(first) == set(model.weights)
     assert [name for name in first if (first[name] == model.weights[name]).any()] == []
@@ -130,8 +141,8 @@ def test_no_weight_under_test_has_its_first_value(runs):
 
 @LAYOUTS
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_colleague_gets_our_features(runs, exports, theirs, kind, layout):
-    encoder = library.load_encoder(runs[kind])
+def test_a_colleague_gets_our_features(encoders, exports, theirs, kind, layout):
+    encoder = encoders[kind]
     from_pixels = relative_error(theirs[f"{kind} {layout}"], outputs_of(encoder, inputs_of(encoder)))
     from_a_file = relative_error(
         theirs[f"{kind} {layout} file"], outputs_of(encoder, [Image.open(exports / "image.jpg")])
@@ -141,8 +152,8 @@ def test_a_colleague_gets_our_features(runs, exports, theirs, kind, layout):
     assert from_a_file < 5e-3
 
 
-def test_only_transformers_rounds_an_odd_margin_down(runs, exports, theirs):
-    encoder, image = library.load_encoder(runs["encoder"]), Image.open(exports / "odd.jpg")
+def test_only_transformers_rounds_an_odd_margin_down(encoders, exports, theirs):
+    encoder, image = encoders["encoder"], Image.open(exports / "odd.jpg")
     shifted = np.asarray(image.resize((39, 36), Image.Resampling.BICUBIC))[None, 2:34, 3:35]
     assert relative_error(theirs["encoder timm odd"], encoder([image])) < 1e-4
     assert relative_error(theirs["encoder transformers odd"], encoder(shifted)) < 5e-3
@@ -162,8 +173,8 @@ def test_the_mae_file_has_timms_names_and_nothing_else(theirs):
     assert {key: sorted(value) for key, value in theirs["in timm"]["mae keys"].items()} == {"model": sorted(expected)}
 
 
-def test_timm_adapts_an_export(runs, theirs):
-    encoder, seen = library.load_encoder(runs["encoder"]), theirs["in timm"]
+def test_timm_adapts_an_export(runs, encoders, theirs):
+    encoder, seen = encoders["encoder"], theirs["in timm"]
     assert relative_error(seen["under a new head"], encoder(inputs_of(encoder))) < 1e-4
     assert relative_error(seen["last map"], encoder.run(inputs_of(encoder), "none")) < 1e-4
     assert (seen["logits"], seen["maps"]) == ([3, 7], [[3, 24, 4, 4]] * 2)
@@ -172,17 +183,17 @@ def test_timm_adapts_an_export(runs, theirs):
     assert max(relative_error(features, large) for features in seen["384"]) < 1e-4
 
 
-def test_the_manuals_example_runs(runs, exports, theirs):
+def test_the_manuals_example_runs(encoders, exports, theirs):
     features, loss = theirs["manual"]
-    expected = library.load_encoder(runs["encoder"])([Image.open(exports / "image.jpg")])
+    expected = encoders["encoder"]([Image.open(exports / "image.jpg")])
     assert relative_error(features, expected) < 1e-4
     assert 0 < loss < 5
 
 
 @LAYOUTS
 @pytest.mark.parametrize("kind", KINDS)
-def test_export_then_import_returns_the_same_bits(runs, exports, kind, layout):
-    before, after = load_model(runs[kind]), load_model(exports / kind / OUTS[layout])
+def test_export_then_import_returns_the_same_bits(encoders, exports, kind, layout):
+    before, after = encoders[kind].model, load_model(exports / kind / OUTS[layout])
     for field in ("shape", "pixels", "crop", "pool", "classes", "step", "cost"):
         assert getattr(after, field) == getattr(before, field)
     expected = before.weights | before.head
@@ -191,12 +202,12 @@ def test_export_then_import_returns_the_same_bits(runs, exports, kind, layout):
     np.testing.assert_equal(after.weights | after.head, expected)
 
 
-def test_a_fine_tuned_model_leaves_without_its_head_unless_asked(runs, tmp_path):
+def test_a_fine_tuned_model_leaves_without_its_head_unless_asked(runs, encoders, tmp_path):
     here("export", runs["mean head"], "--to", "mae", "--out", tmp_path / "a.pth")
     import torch
 
     assert not [key for key in torch.load(tmp_path / "a.pth")["model"] if key.startswith(("head.", "fc_norm."))]
-    before, after = (library.load_encoder(name) for name in (runs["mean head"], tmp_path / "a.pth"))
+    before, after = encoders["mean head"], library.load_encoder(tmp_path / "a.pth")
     for pool in ("cls", "mean"):
         np.testing.assert_array_equal(after(pictures(2, 32), pool), before(pictures(2, 32), pool))
     assert "its CLS was not trained" in (card := (tmp_path / "a.md").read_text())
@@ -225,6 +236,67 @@ def test_the_card_has_the_recipe_data_cost_and_scores(runs, tmp_path):
     for expected in ("48 images of `photos`", "| `train.batch_size` | `16` |", f"{hours:.3g} wall-clock hours"):
         assert expected in card
     assert str(runs["data"].parent) not in card
+
+
+def assert_no_local_path(folder):
+    """No file names the folder of this test session, and no text holds anything that looks like an absolute path."""
+    files = [path for path in folder.rglob("*") if path.suffix in (".md", ".json", ".pth", ".safetensors")]
+    assert {".md"} < {path.suffix for path in files}
+    for path in files:
+        assert not re.search(rb"pytest-\d|private", path.read_bytes()), path
+        if path.suffix in (".md", ".json"):
+            assert not re.search(r"(?<![\w.)])/\w", path.read_text()), path
+
+
+def test_no_export_holds_a_local_path(exports):
+    for kind in KINDS:
+        assert_no_local_path(exports / kind)
+
+
+@LAYOUTS
+def test_no_setting_or_score_puts_a_local_path_into_an_export(runs, tmp_path, layout):
+    run = shutil.copytree(runs["mean head"], tmp_path / "run")
+    saved = json.loads((run / "config.json").read_text())
+    saved["settings"]["eval"]["source"] = "/private/scored/"
+    saved["settings"]["train"]["optimizer"] = "/private/muon.py:build"
+    saved["settings"]["objective"] |= {
+        "name": "/private/my folder/file.py:Mine",
+        "teacher": "local-dir:/private/teacher@5",
+        "tables": ["/private/a.csv", "../private/b.csv"],
+        "public": "hf:lab/vit",
+    }
+    (run / "config.json").write_text(json.dumps(saved))
+    (run / "scores").mkdir()
+    score = {"protocol": "knn", "data": "tfds:/private/prepared", "split": "~/private/other", "image_size": 32}
+    score |= {"capacity": {"features": "cls"}, "top1": 50.0, "interval": [40.0, 60.0], "examples": 8}
+    (run / "scores/knn-6-0.json").write_text(json.dumps(score))
+    out = tmp_path / "out/first" / OUTS[layout]
+    here("export", run, "--to", layout, "--out", out, "--with-head")
+    here("export", out, "--to", "mae", "--out", tmp_path / "out/converted.pth")
+
+    assert_no_local_path(tmp_path / "out")
+    card = card_of(out).read_text()
+    assert "(objective `file.py:Mine`) on 48 images of `photos`" in card
+    for kept in ("muon.py:build", "teacher@5", "('a.csv', 'b.csv')", "hf:lab/vit", "encoder", "scored", "other"):
+        assert f"`{kept}`" in card
+    assert f"Converted from `{out.name}`" in (tmp_path / "out/converted.md").read_text()
+
+
+def test_an_export_works_in_any_thread_and_leaves_the_signal_handlers_alone(runs, tmp_path, monkeypatch):
+    seen, write = [], names.to_timm
+    monkeypatch.setattr(names, "to_timm", lambda model: seen.append(signal.getsignal(signal.SIGTERM)) or write(model))
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        with ThreadPoolExecutor() as pool:
+            result = pool.submit(exporting.export, str(runs["grey"]), "timm", tmp_path / "thread").result()
+        exporting.export(str(runs["grey"]), "timm", tmp_path / "main")
+        assert signal.signal(signal.SIGTERM, print) == signal.SIG_DFL
+        exporting.export(str(runs["grey"]), "timm", tmp_path / "own handler")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert result["max_difference"] < 1e-4
+    assert (seen[0], seen[2]) == (signal.SIG_DFL, print)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["main", "own handler", "thread"]
 
 
 @LAYOUTS
@@ -262,9 +334,11 @@ def test_an_export_that_is_terminated_leaves_nothing(runs, start, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_only_the_mae_layout_needs_pytorch(runs, tmp_path):
+def test_only_the_mae_layout_needs_pytorch(runs, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
     command, options = ["export", runs["encoder"], "--to"], {"env": {"PYTHONPATH": str(tmp_path)}, "cwd": tmp_path}
     assert "not loaded back" in ocl(*command, "transformers", "--out", "out", **options).stdout
-    assert "needs PyTorch" in ocl(*command, "mae", "--out", "out.pth", status=2, **options).stderr
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(InputError, match="needs PyTorch"):
+        here(*command, "mae", "--out", tmp_path / "out.pth")
     assert sorted(path.name for path in tmp_path.glob("[!_]*")) == ["out", "sitecustomize.py"]

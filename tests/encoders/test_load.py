@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_loaded_encoder_scores_what_the_monitor_logged(finished, tmp_path):
     copy = shutil.copytree(finished, tmp_path / "me@lab")
-    probe = Dataset.open(load_settings("digits", FINISHED)).probe(None)
+    probe = Dataset.open(load_settings("digits", FINISHED)).eval_splits(None)
     (bank, labels), (queries, truth) = (
         (np.array([part[i].image for i in range(len(part))]), part.labels()) for part in (probe.bank, probe.queries)
     )

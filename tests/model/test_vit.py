@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 
 from ocl.config.recipes import load_settings
-from ocl.model import attention
-from ocl.model.shape import ViTShape
+from ocl.model.compute import Compute
+from ocl.model.config import ViTConfig
+from ocl.model.flops import Pass
+from ocl.model.initializers import InitialWeight
 from tests.support import numpy_ocl
 from tests.support.models import disturbed_weights, from_timm, pictures, relative_error, small_backbone, small_settings
 
@@ -28,7 +30,7 @@ def test_the_padded_fused_path_changes_nothing(monkeypatch):
         calls.append((implementation, query.shape[1]))
         return real(query, key, value, implementation="xla", **options)
 
-    monkeypatch.setattr(attention.jax.nn, "dot_product_attention", on_the_cpu)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", on_the_cpu)
     fused, plain = (
         features_and_gradients(small_backbone(small_settings(), attention=name)) for name in ("cudnn", "xla")
     )
@@ -45,7 +47,7 @@ def test_bfloat16_is_close_and_keeps_float32_outputs_and_gradients():
 def test_whole_images_match_numpy():
     backbone = small_backbone(small_settings("model.depth=1"))
     weights, images = disturbed_weights(backbone), pictures(2)
-    expected = np.array([numpy_ocl.encode(weights, image, range(16), backbone.shape) for image in images])
+    expected = np.array([numpy_ocl.encode(weights, image, range(16), backbone.config) for image in images])
     assert relative_error(jax.jit(backbone.embed)(weights, images), expected) < 1e-5
 
 
@@ -65,14 +67,32 @@ def test_initial_weights_follow_the_method():
     )
     assert (weights["blocks.0.proj.kernel"] != weights["blocks.1.proj.kernel"]).any()
     assert (weights["cls_token"] != backbone.initial_weights(1)["cls_token"]).all()
-    assert sum(value.size for value in weights.values()) == backbone.shape.parameters
+    assert sum(value.size for value in weights.values()) == backbone.config.parameters
+
+
+@pytest.mark.parametrize("columns", [5, 6])
+def test_a_shard_of_a_first_weight_has_the_values_that_the_whole_has_there(columns):
+    weight = InitialWeight("blocks.0.fc1.kernel", (12, columns), seed=3)
+    whole = np.asarray(weight)
+    for index in [np.s_[3:6, :], np.s_[9:12, :], np.s_[:, 2:4]]:  # 3 x 5 values end in the middle of a draw
+        np.testing.assert_array_equal(weight[index], whole[index])
+
+
+def test_a_shard_of_a_first_weight_is_drawn_without_the_rest():
+    weight = InitialWeight("blocks.0.fc1.kernel", (2**30, 2**10), seed=3)  # 4 TiB
+    assert weight[2**29 : 2**29 + 4, :].std() == pytest.approx(np.sqrt(2 / 2**30), 0.05)
+
+
+def test_a_weight_without_an_initialiser_does_not_start_at_zero():
+    with pytest.raises(ValueError, match="gamma has no initialiser"):
+        np.asarray(InitialWeight("blocks.0.gamma", (4,), seed=0))
 
 
 def test_vit_b16_has_the_published_size():
-    shape = ViTShape.of(load_settings("vit_b16", ["data.channels=3"]))
+    shape = ViTConfig.of(load_settings("vit_b16", ["data.channels=3"]))
     # timm's 86,567,656 parameters and 17.56 G multiply-adds, less its position table and its classifier.
     assert shape.parameters == 86_567_656 - 197 * 768 - 769_000
-    assert shape.nominal_flops(196) / 6 == pytest.approx(17.56e9, 0.002)
+    assert Pass(1, 196).flops(shape, Compute()).nominal / 6 == pytest.approx(17.56e9, 0.002)
 
 
 def test_executed_flops_are_the_products_in_the_program():
@@ -89,7 +109,7 @@ def test_executed_flops_are_the_products_in_the_program():
 
     backbone = small_backbone(small_settings("model.depth=3"))
     program = jax.make_jaxpr(jax.grad(lambda weights: backbone.embed_views(weights, pictures(4), VIEWS).sum()))
-    assert products(program(backbone.initial_weights(0))) == 8 * backbone.shape.executed_flops(6, 7)
+    assert products(program(backbone.initial_weights(0))) == 8 * Pass(1, 6).flops(backbone.config, Compute()).executed
 
 
 @pytest.mark.slow

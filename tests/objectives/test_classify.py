@@ -2,29 +2,30 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 from scipy.stats import ks_2samp
 
 from ocl.config.schedule import Schedule
 from ocl.data import augment
+from ocl.data.decoding.pixels import PixelFormat
 from ocl.data.order import uniforms
-from ocl.data.pixels import PixelFormat
-from ocl.objectives.base import Batch
+from ocl.distributed.mesh import Devices
 from ocl.objectives.classify import FineTuning, LinearProbe
 from ocl.objectives.mixing import Mix, erase, smooth_targets
-from ocl.train.mesh import Devices
-from ocl.train.step import TrainState, compile_step
+from ocl.train.state import initial_state
+from ocl.train.step import compile_step
 from tests.support.images import tile
 from tests.support.models import (
     disturbed_weights,
     from_timm,
     pictures,
     relative_error,
-    small_backbone,
     small_settings,
     timm_name,
 )
 from tests.support.numpy_ocl import MEAN, STD
+from tests.support.steps import batch_of
 
 pytestmark = pytest.mark.slow
 
@@ -36,16 +37,23 @@ RGB = PixelFormat("picture", tuple(MEAN), tuple(STD))
 def objective_of(kind, *overrides):
     name = "objective.name=" + ("finetune" if kind is FineTuning else "linear")
     settings = small_settings(name, "train.steps=1000000", "train.warmup_fraction=0", *overrides)
-    return kind(settings, small_backbone(settings), CLASSES)
+    return kind(settings, 100, CLASSES)
 
 
 def trained(objective, params, steps, devices=1):
     devices = Devices(jax.devices()[:devices])
-    state, batch = devices.replicate(TrainState.fresh(params)), Batch(devices.shard(IMAGES), devices.shard(LABELS))
-    step = compile_step(objective, devices, Schedule.of(objective.settings, 100), state)
+    schedule, batch = (
+        Schedule.of(objective.settings, 100),
+        jax.tree.map(devices.shard, batch_of(IMAGES)._replace(labels=LABELS)),
+    )
+    state, step = initial_state(objective, schedule, devices, params), compile_step(objective, devices, schedule)
     for _ in range(steps):
         state, outputs = step(state, batch, np.uint32(0), devices.shard(np.zeros(devices.count, np.int32)))
     return jax.device_get((state, outputs))
+
+
+def first_moments(state):
+    return optax.tree.get(state.opt_state, "mu")
 
 
 @pytest.fixture
@@ -69,7 +77,7 @@ def as_ours(tensors, objective):
     tensors = {name.replace("fc_norm", "norm"): value.detach().numpy().copy() for name, value in tensors.items()}
     tensors["positions"] = tensors["pos_embed"]
     head = {"kernel": tensors["head.weight"].T, "bias": tensors["head.bias"]}
-    return {"encoder": from_timm(tensors, objective.backbone), "head": head}
+    return {"encoder": from_timm(tensors, objective.encoder), "head": head}
 
 
 def torch_images(torch):
@@ -92,7 +100,7 @@ def test_rates_decay_and_one_step_are_timms(torch):
         for name in weights:
             group = theirs.pop("pos_embed" if name == "positions" else timm_name("head." * (part == "head") + name))
             assert objective.rate_scale(part, name) == pytest.approx(group["lr_scale"]), name
-            assert 0.5 * objective.decays(name) == group["weight_decay"], name
+            assert 0.5 * objective.decays(part, name) == group["weight_decay"], name
     assert not theirs
 
     loss = LabelSmoothingCrossEntropy(0.1)(model(torch_images(torch)), torch.tensor(LABELS).long())
@@ -100,7 +108,9 @@ def test_rates_decay_and_one_step_are_timms(torch):
     gradients = as_ours({name: value.grad for name, value in model.named_parameters()}, objective)
     torch.optim.AdamW([group | {"lr": 0.01 * group["lr_scale"]} for group in groups]).step()
     assert outputs.loss == pytest.approx(loss.item(), 1e-5)
-    errors = jax.tree.leaves(jax.tree.map(lambda mu, grad: relative_error(10 * mu, grad), state.mu, gradients))
+    errors = jax.tree.leaves(
+        jax.tree.map(lambda mu, grad: relative_error(10 * mu, grad), first_moments(state), gradients)
+    )
     print("largest error", max(errors))
     assert max(errors) < 1e-4
     for part, weights in as_ours(model.state_dict(), objective).items():
@@ -111,11 +121,11 @@ def test_rates_decay_and_one_step_are_timms(torch):
 
 def test_mixing_and_dropping_do_not_depend_on_the_devices():
     objective = objective_of(FineTuning, "finetune.drop_path=0.5", "finetune.erase=0.5")
-    params = objective.initial_params(disturbed_weights(objective.backbone))
+    params = objective.init_params(disturbed_weights(objective.encoder))
     params["head"]["kernel"] *= 1e4
     (one, first), (four, second) = (trained(objective, params, 3, devices) for devices in (1, 4))
     assert first.loss == pytest.approx(second.loss, 1e-5)
-    assert max(jax.tree.leaves(jax.tree.map(relative_error, one.mu, four.mu))) < 1e-4
+    assert max(jax.tree.leaves(jax.tree.map(relative_error, first_moments(one), first_moments(four)))) < 1e-4
 
 
 @pytest.mark.parametrize("cuts", [False, True], ids=["mixup", "cutmix"])
@@ -152,7 +162,7 @@ def test_mixes_erased_boxes_and_dropped_paths_are_drawn_as_in_timm(torch):
     for measure in (lambda box: box.sum(axis=(1, 2)), lambda box: box.any(axis=1).argmax(axis=1)):
         assert ks_2samp(measure(np.asarray(ours)), measure(theirs)).pvalue > 0.001
 
-    gates = jax.vmap(objective_of(FineTuning, "finetune.drop_path=0.2").gates)(keys)
+    gates = jax.vmap(objective_of(FineTuning, "finetune.drop_path=0.2").drop_path_mask)(keys)
     chances = [getattr(block.drop_path1, "drop_prob", 0) for block in timm_model(torch, drop_path_rate=0.2).blocks]
     np.testing.assert_allclose((gates == 0).mean(axis=(0, 2)), chances, atol=0.02)
     np.testing.assert_allclose(gates.mean(axis=0), 1, atol=0.03)
@@ -209,7 +219,7 @@ def test_the_full_probe_is_batch_norm_and_lars_on_a_frozen_encoder(torch):
         "model.positions=learned",
     )
     model = timm_model(torch)
-    start = objective.initial_params() | as_ours(model.state_dict(), objective)
+    start = objective.init_params() | as_ours(model.state_dict(), objective)
     state, _ = trained(objective, start, 3, devices=4)
 
     features = model.forward_head(model.forward_features(torch_images(torch)), pre_logits=True).detach()
@@ -222,6 +232,11 @@ def test_the_full_probe_is_batch_norm_and_lars_on_a_frozen_encoder(torch):
         optimiser.step()
     expected = as_ours(model.state_dict(), objective)
     np.testing.assert_equal(state.params["encoder"], start["encoder"])
+    assert sorted(np.shape(leaf) for leaf in jax.tree.leaves(state.opt_state)) == [
+        (),
+        (5,),
+        (24, 5),
+    ]  # the head's alone
     assert max(jax.tree.leaves(jax.tree.map(relative_error, state.params["head"], expected["head"]))) < 1e-4
-    assert relative_error(state.params["batch_norm"]["variance"], head[0].running_var.numpy()) < 1e-4
-    assert objective.predict(state.params, IMAGES).tolist() == head.eval()(features).argmax(1).tolist()
+    assert relative_error(state.state["batch_norm"]["variance"], head[0].running_var.numpy()) < 1e-4
+    assert objective.predict(state.params, state.state, IMAGES).tolist() == head.eval()(features).argmax(1).tolist()

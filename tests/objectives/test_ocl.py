@@ -5,7 +5,7 @@ from safetensors.numpy import load_file
 
 import ocl
 from ocl.objectives.base import Context
-from ocl.objectives.ocl import OccludedContrast
+from ocl.objectives.ocl import OCL
 from tests.support import numpy_ocl
 from tests.support.commands import shared
 from tests.support.models import disturbed_weights, from_timm, pictures, relative_error, small_backbone, small_settings
@@ -16,7 +16,7 @@ KAPPAS = pytest.mark.parametrize("kappa", ["1/64", "64"])
 def cls_loss_and_gradients(settings, backbone, weights, images, views):
     def loss(weights):
         cls = backbone.embed_views(weights, images, views)
-        return OccludedContrast(settings, backbone).loss(None, cls, Context())[0], cls
+        return OCL(settings).loss({}, {}, cls, Context()), cls
 
     (value, cls), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(weights)
     return cls, value, gradients
@@ -52,7 +52,7 @@ def test_one_step_matches_numpy(kappa):
     def expected(name="cls_token", index=0, change=0.0):
         moved = weights[name].astype(np.float64)
         moved.flat[index] += change
-        return numpy_ocl.cls_and_loss(weights | {name: moved}, images, views, backbone.shape, settings.objective.kappa)
+        return numpy_ocl.cls_and_loss(weights | {name: moved}, images, views, backbone.config, settings.objective.kappa)
 
     assert relative_error(cls, expected()[0]) < 1e-4
     assert relative_error(loss, expected()[1]) < 1e-4
@@ -82,4 +82,4 @@ def test_contrast_size_is_the_mean_of_separate_small_batches():
     settings = small_settings("objective.contrast_size=4")
     cls = np.random.default_rng(0).normal(size=(8, 2, 5))
     separate = [numpy_ocl.tsp_loss(part[:, 0], part[:, 1], 1 / 64, 0.07) for part in (cls[:4], cls[4:])]
-    assert OccludedContrast(settings, None).loss(None, cls, Context())[0] == pytest.approx(np.mean(separate), 1e-5)
+    assert OCL(settings).loss({}, {}, cls, Context()) == pytest.approx(np.mean(separate), 1e-5)

@@ -8,19 +8,18 @@ import pytest
 from PIL import Image
 
 from ocl.data import transforms
+from ocl.data.decoding.pixels import PixelFormat
 from ocl.data.order import uniforms
-from ocl.data.pixels import PixelFormat
-from ocl.model.flops import step_flops
-from ocl.model.memory import parameters
-from ocl.objectives.augment import view_images
 from ocl.objectives.base import Context
 from ocl.objectives.colour import jitter_picture, recolour
 from ocl.objectives.crops import random_box, resized_crop
-from ocl.objectives.table import objective_of
+from ocl.objectives.registry import create_objective
 from ocl.objectives.views import example_keys
+from ocl.train.memory import count_values
 from tests.support.images import tile
 from tests.support.models import disturbed, pictures, relative_error, small_settings
 from tests.support.numpy_ocl import tsp_loss
+from tests.support.steps import batch_of
 
 KEYS = example_keys(0, 0, np.arange(1000))
 RGB = PixelFormat("picture", (0.5,) * 3, (0.2,) * 3)
@@ -97,7 +96,7 @@ def test_each_view_gets_its_own_crop_and_flip():
     )
     across, down = np.meshgrid(*[np.arange(64, dtype=np.uint8) * 4] * 2)
     ramps = np.broadcast_to(np.stack([across, down, down], axis=2), (len(KEYS), settings.input_size, 64, 3))
-    views = np.asarray(jax.jit(functools.partial(view_images, settings=settings))(ramps, KEYS)) * 255 / 256
+    views = np.asarray(jax.jit(create_objective(settings).view_images)(ramps, KEYS)) * 255 / 256
     widths, heights = views[:, :, 0, -1, 0] - views[:, :, 0, 0, 0], views[:, :, -1, 0, 1] - views[:, :, 0, 0, 1]
     areas = np.abs(widths) * heights * (16 / 15) ** 2
     assert views.shape[2:] == (16, 16, 3) and 0.18 < areas.min() < 0.22 and 0.95 < areas.max() < 1.02
@@ -115,8 +114,11 @@ def test_the_head_is_an_mlp_with_layer_norm_and_its_cost_is_counted(depth):
     settings = small_settings(
         "model.depth=1", f"objective.head_depth={depth}", "objective.head_width=40", "objective.head_output=24"
     )
-    params = {part: disturbed(weights) for part, weights in objective_of(settings).initial_params().items()}
-    cls, ours = (jax.jit(objective_of(each).forward)(params, pictures(8), KEYS[:8]) for each in (plain, settings))
+    params = {part: disturbed(weights) for part, weights in create_objective(settings).init_params().items()}
+    cls, ours = (
+        jax.jit(create_objective(each).forward)(params, {}, batch_of(pictures(8)), KEYS[:8])
+        for each in (plain, settings)
+    )
     head, x = jax.tree.map(torch.tensor, params["projection"]), torch.tensor(np.asarray(cls))
     for n in range(depth):
         x = x @ head[f"layers.{n}.kernel"] + head[f"layers.{n}.bias"]
@@ -125,13 +127,15 @@ def test_the_head_is_an_mlp_with_layer_norm_and_its_cost_is_counted(depth):
                 functional.layer_norm(x, (40,), head[f"norms.{n}.scale"], head[f"norms.{n}.bias"], 1e-6)
             )
     assert relative_error(ours, x.numpy()) < 1e-5
-    assert parameters(settings) == sum(weight.size for weight in jax.tree.leaves(params))
+    assert count_values(create_objective(settings).abstract_params) == sum(
+        weight.size for weight in jax.tree.leaves(params)
+    )
     products = {1: 24 * 24, 3: 24 * 40 + 40 * 40 + 40 * 24}[depth]
-    assert step_flops(settings).nominal - step_flops(plain).nominal == 3 * 2 * products * 16
+    assert create_objective(settings).flops().nominal - create_objective(plain).flops().nominal == 3 * 2 * products * 2
 
 
 @pytest.mark.parametrize(("progress", "kappa"), [(0, 1 / 64), (0.5, 1), (0.75, 8), (1, 64)])
 def test_kappa_moves_by_equal_ratios(progress, kappa):
     cls = np.random.default_rng(0).standard_normal((8, 2, 24), np.float32)
-    loss, _ = objective_of(small_settings("objective.final_kappa=64")).loss(None, cls, Context(progress))
+    loss = create_objective(small_settings("objective.final_kappa=64")).loss({}, {}, cls, Context(progress=progress))
     assert loss == pytest.approx(tsp_loss(cls[:, 0], cls[:, 1], kappa, 0.07), 1e-5)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from ocl.config.recipes import load_settings
+from ocl.objectives import OCL
 from ocl.objectives.views import example_keys, split_views
 
 SEEDS, STEPS = st.integers(0, 2**32 - 1), st.integers(0, 2**31 - 2)
@@ -45,4 +46,4 @@ def test_every_way_to_hide_and_split_is_equally_likely():
 
 @pytest.mark.parametrize(("recipe", "tokens"), [("vit_b16", 69), ("vit_l16", 59), ("cifar10", 23)])
 def test_views_have_the_published_lengths(recipe, tokens):
-    assert load_settings(recipe, []).view_patches + 1 == tokens
+    assert OCL(load_settings(recipe, [])).view_patches + 1 == tokens

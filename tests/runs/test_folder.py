@@ -4,20 +4,20 @@ from unittest.mock import Mock
 
 import pytest
 
-from ocl.cluster.status import status
 from ocl.errors import InputError, StoppedError
+from ocl.launch.status import status
 from ocl.runs import ledger, lock
 from ocl.runs.checkpoints import Checkpoints
 from ocl.runs.clock import Clock
 from ocl.runs.files import read_rows
-from ocl.runs.folder import RunFolder
+from ocl.runs.folder import FORMAT_VERSION, RunFolder
 
 
 def saved(folder, *steps, milestones=()):
     checkpoints = Checkpoints(folder)
     for step in steps:
-        with checkpoints.writing(step, step in milestones, {}) as path:
-            path.write_bytes(b"state of step %d" % step)
+        (checkpoints.draft(step) / "manifest.ocdbt").write_bytes(b"state of step %d" % step)
+        checkpoints.commit(step, {"milestone": step in milestones})
     return checkpoints
 
 
@@ -27,7 +27,7 @@ def test_pruning_keeps_the_newest_and_the_milestones(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "100", "90"]
 
 
-@pytest.mark.parametrize("name", ["state", "manifest.json"])
+@pytest.mark.parametrize("name", ["state/manifest.ocdbt", "manifest.json"])
 @pytest.mark.parametrize("contents", [None, b"", b"state of step 3"])
 def test_any_damage_sends_a_resume_to_the_checkpoint_before(tmp_path, name, contents):
     checkpoints, path = saved(tmp_path, 1, 2), tmp_path / "2" / name
@@ -35,15 +35,23 @@ def test_any_damage_sends_a_resume_to_the_checkpoint_before(tmp_path, name, cont
     assert checkpoints.newest_whole() == 1
     checkpoints.clear_after(1)
     assert checkpoints.steps() == [1]
-    assert len(list(tmp_path.glob("damaged-2-*/*"))) == 1 + (contents is not None)
+    assert sum(path.is_file() for path in tmp_path.glob("damaged-2-*/**/*")) == 1 + (contents is not None)
 
 
 def test_a_run_whose_checkpoints_are_all_damaged_is_not_silently_restarted(tmp_path):
     checkpoints = saved(tmp_path, 1, 2)
-    for path in tmp_path.glob("*/state"):
+    for path in tmp_path.glob("*/state/manifest.ocdbt"):
         path.unlink()
     with pytest.raises(InputError, match="Every checkpoint"):
         checkpoints.newest_whole()
+
+
+def test_a_checkpoint_without_arrays_is_not_whole(tmp_path):
+    """The release wrote such checkpoints on a rank that was not JAX's first process."""
+    checkpoints = saved(tmp_path, 1)
+    (checkpoints.draft(2) / "_METADATA").write_text("{}")
+    checkpoints.commit(2, {})
+    assert checkpoints.newest_whole() == 1
 
 
 def test_a_half_written_row_is_left_out(tmp_path):
@@ -52,9 +60,10 @@ def test_a_half_written_row_is_left_out(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"format_version": 2, "settings": {}, "schedule": {}}))
+    saved = {"format_version": FORMAT_VERSION + 1, "settings": {}, "schedule": {}}
+    (tmp_path / "config.json").write_text(json.dumps(saved))
     with pytest.raises(InputError, match="newer ocl"):
-        RunFolder(tmp_path).record()
+        RunFolder(tmp_path).metadata()
 
 
 @pytest.mark.parametrize("locks", ["none", "within each host"])

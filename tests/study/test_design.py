@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from ocl.cluster.placement import Placement
 from ocl.errors import InputError
+from ocl.launch.placement import Placement
 from ocl.study.slots import make_slots
 from tests.support.commands import here, ocl
 
@@ -155,7 +155,7 @@ def test_a_study_warns_once_of_each_setting_that_some_cell_ignores(workdir):
     factors = "--factor", "objective.name=ocl,mae", "--factor", "objective.kappa=1,8", "objective.head_width=64"
     said = ocl("sweep", "cifar10", "--workdir", workdir, "--dry-run", *factors).stderr
     assert said.count("mae does not use objective.kappa, objective.head_width") == 1
-    assert said.count("ocl with objective.head_depth=0 does not use objective.head_width") == 1
+    assert said.count("ocl does not use objective.head_width with these settings") == 1
 
 
 def test_settings_that_change_together_are_not_blamed_for_another_cell(workdir):

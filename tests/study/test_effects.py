@@ -6,14 +6,15 @@ import pytest
 from scipy.stats import ttest_rel
 from statsmodels.formula.api import ols
 from statsmodels.stats.anova import anova_lm
+from threadpoolctl import threadpool_limits
 
 from ocl.report.study_figures import study_figures
 from ocl.runs.folder import RunFolder
 from ocl.study.effects import Strata, estimate_effects
 from ocl.study.findings import Analysis
 from ocl.study.folder import Cell, Study
-from ocl.study.linear_model import Model, Observation
-from ocl.study.results import Result
+from ocl.study.linear_model import LinearModel, Observation
+from ocl.study.results import RunResult
 
 FACTORS = {"batch": ["256", "1024", "4096"], "mask": ["0.2", "0.4", "0.8"]}
 CELLS = list(itertools.product(range(3), range(3)))
@@ -21,6 +22,12 @@ CELLS = list(itertools.product(range(3), range(3)))
 PLANTED = 50 + np.add.outer([0, -1, -3], [0, 2, 5]) + np.diag([0, 0, 4.5])
 TRUTH = [-1, -1.5, 2, 6.5, 0, 0, 0, 4.5]
 TRIALS = 1000
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    with threadpool_limits(1):
+        yield
 
 
 def simulated(means, rng, seeds=3, lost=0):
@@ -142,7 +149,7 @@ def test_luck_that_runs_share_within_a_level_is_not_taken_for_its_effect(key, lu
 
 def test_a_cell_with_only_a_lucky_seed_is_not_flattered():
     runs = [Observation({"mask": level}, seed, y) for level, seed, y in [("a", 0, 70), ("a", 1, 50), ("b", 0, 68)]]
-    assert Model({"mask": ["a", "b"]}, runs).cell_means() == pytest.approx({("a",): 60, ("b",): 58})
+    assert LinearModel({"mask": ["a", "b"]}, runs).cell_means() == pytest.approx({("a",): 60, ("b",): 58})
 
 
 def test_unequal_noise_is_noticed():
@@ -158,7 +165,7 @@ def test_a_design_of_one_change_at_a_time_is_told_cell_by_cell(workdir):
     study = Study("", {}, factors, [0, 1], "flops", "linear", None, cells, {})
     spent = dict.fromkeys(("wall_hours", "device_hours", "step_device_hours", "compile_device_hours"), 1.0)
     results = [
-        Result(cell, seed, RunFolder(workdir), "done", None, {"knn_top1": 40 + 2 * number + seed}, 1.0, None, spent)
+        RunResult(cell, seed, RunFolder(workdir), "done", None, {"knn_top1": 40 + 2 * number + seed}, 1.0, None, spent)
         for number, cell in enumerate(cells)
         for seed in study.seeds
     ]

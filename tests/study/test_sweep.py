@@ -149,7 +149,7 @@ def test_a_runs_report_has_its_curves_time_attempts_and_scores(finished, tmp_pat
 
 def test_a_failed_cell_is_marked_and_the_rest_are_fine_tuned(workdir):
     command = [*sweep(workdir)[:-2], "--factor", "train.base_learning_rate=1e30,0.004", "--seeds", "1"]
-    command += ["--finetune-setting", "train.steps=5"]
+    command += ["--finetune-setting", "train.steps=5", "data.labels_per_class=2"]
     bad, good = ocl_json(*command, status=3)["runs"]
     assert (bad["state"], good["state"], good["finetune_state"]) == ("diverged", "done", "done")
     assert "not finite" in bad["last_error"]

@@ -13,11 +13,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
-OCL = [sys.executable, "-P", "-m", "ocl"]
+from tests.support.forks import OCL, start_process
+
 TINY = [
     "model.width=16", "model.depth=1", "model.heads=2", "data.image_size=8", "train.batch_size=16", "data.crop=true",
     "objective.mask_ratio=0", "log.every_steps=1", "monitor.every_steps=0", "checkpoint.milestone_every_steps=0",
@@ -25,15 +27,65 @@ TINY = [
 MONITORED = ["monitor.every_steps=10", "monitor.bank_size=100", "monitor.query_size=50"]
 FINISHED = [*TINY, *MONITORED, "train.steps=20", "checkpoint.every_steps=5"]
 ENDLESS = [*TINY, "train.steps=1000000"]
+# These settings are for jobs whose objective does not matter.
+CHEAP_OBJECTIVE = f"objective.name={Path(__file__).with_name('brightness.py')}:Brightness"
+CHEAP = [*(setting for setting in TINY if not setting.startswith("objective.")), CHEAP_OBJECTIVE]
+ENDLESS_AND_CHEAP = [*CHEAP, "train.steps=1000000"]
 SHARED = Path(__file__).parents[3] / "shared"
 
 
 def ocl(*arguments, status=0, env=None, cwd=None):
-    done = subprocess.run(
-        [*OCL, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=300
-    )
+    """Runs a command in a process of its own, which has one device, and checks its exit status."""
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        process = start_process([*OCL, *arguments], stdout=stdout, stderr=stderr, env=os.environ | (env or {}), cwd=cwd)
+        try:
+            process.wait(300)
+        finally:
+            process.send_signal(signal.SIGKILL)
+        return _checked(arguments, process.returncode, stdout, stderr, status)
+
+
+def ocl_here(*arguments, status=0, cwd=None):
+    """Does what `ocl` does, but in this process, which has four devices."""
+    from ocl.cli import main
+
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        with (
+            _redirected(1, "stdout", stdout),
+            _redirected(2, "stderr", stderr),
+            contextlib.chdir(cwd or "."),
+            mock.patch.object(sys, "argv", ["ocl", *map(str, arguments)]),
+            pytest.raises(SystemExit) as ending,
+        ):
+            main()
+        return _checked(arguments, ending.value.code or 0, stdout, stderr, status)
+
+
+@contextlib.contextmanager
+def _redirected(descriptor, name, file):
+    """Sends a standard stream to a file, whether Python or a native library writes to it."""
+    original = os.dup(descriptor)
+    os.dup2(file.fileno(), descriptor)
+    try:
+        with (
+            open(descriptor, "w", buffering=1, errors="backslashreplace", closefd=False) as stream,
+            mock.patch.object(sys, name, stream),
+        ):
+            yield
+    finally:
+        os.dup2(original, descriptor)
+        os.close(original)
+
+
+def _checked(arguments, returncode, stdout, stderr, status):
+    done = subprocess.CompletedProcess(arguments, returncode, _text_of(stdout), _text_of(stderr))
     assert done.returncode == status, done.stderr
     return done
+
+
+def _text_of(file):
+    contents = os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
+    return contents.decode().replace("\r\n", "\n")
 
 
 def ocl_json(*arguments, **options):
@@ -41,7 +93,7 @@ def ocl_json(*arguments, **options):
 
 
 def here(*arguments):
-    """What a command prints with --json, run in this process: quicker to start, and on its four devices."""
+    """What a command prints with --json, run in this process and on its four devices. Its errors are raised."""
     from ocl.cli import app
 
     with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -50,28 +102,25 @@ def here(*arguments):
 
 
 def refusal(*arguments, **options):
-    """The one line with which a command is refused."""
-    done = ocl(*arguments, status=2, **options)
+    """The one line with which a command is refused. With `env`, the command gets a process of its own."""
+    done = (ocl if "env" in options else ocl_here)(*arguments, status=2, **options)
     assert done.stdout == ""
     (message,) = done.stderr.splitlines()
     return message
 
 
 class Background:
+    """A command that runs beside the test, in a session of its own."""
+
     def __init__(self, *arguments, env=None, prefix=()):
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*prefix, *OCL, *map(str, arguments)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=self._output,
-            env=os.environ | (env or {}),
-            start_new_session=True,
+        self.process = start_process(
+            [*prefix, *OCL, *arguments], stdout=self._output, stderr=self._output, env=os.environ | (env or {})
         )
 
     @property
     def output(self):
-        return os.pread(self._output.fileno(), 1 << 24, 0).decode()
+        return _text_of(self._output)
 
     def signal(self, number):
         self.process.send_signal(number)
@@ -135,7 +184,11 @@ def attempts(workdir):
 
 
 def last_step(workdir):
-    return max((row["step"] for row in metrics(workdir)), default=0)
+    """The step of the last whole row. Only the end of the file is read, because tests ask many times a second."""
+    with contextlib.suppress(FileNotFoundError, IndexError), (workdir / "metrics.jsonl").open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 4096, 0))
+        return json.loads(file.read().split(b"\n")[-2])["step"]
+    return 0
 
 
 def reach(workdir, step):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from tests.support.commands import find, free_port, require, until
 
+_PASSED_ON = ("JAX_", "XDG_", "XLA_", "OPENBLAS_", "PYTHONPATH")
+
 
 @contextlib.contextmanager
 def _daemon(folder, program, *arguments, env=None):
@@ -82,9 +84,7 @@ def ssh_server(folder):
     for name in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name], check=True)
     port = free_port()
-    variables = " ".join(
-        f"{name}={value}" for name, value in os.environ.items() if name.startswith(("JAX_", "XDG_", "XLA_"))
-    )
+    variables = " ".join(f"{name}={value}" for name, value in os.environ.items() if name.startswith(_PASSED_ON))
     lines = [
         f"ListenAddress 127.0.0.1:{port}", f"HostKey {folder}/host", f"AuthorizedKeysFile {folder}/user.pub",
         "StrictModes no", "PidFile none", "UsePAM yes", "PasswordAuthentication no", f"SetEnv {variables}",

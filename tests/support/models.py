@@ -16,7 +16,9 @@ def small_settings(*overrides):
 
 
 def small_backbone(settings, dtype="float32", attention="xla"):
-    return Backbone.of(settings.replace({"model.dtype": dtype, "model.attention": attention}))
+    return Backbone.of(
+        settings.replace({"model.dtype": dtype, "model.attention": attention, "model.long_attention": attention})
+    )
 
 
 def disturbed_weights(backbone):
@@ -27,7 +29,8 @@ def disturbed(weights):
     """No bias is zero and no scale is one, so that none of them can be misplaced unnoticed."""
     rng = np.random.default_rng(0)
     return {
-        name: (value + 0.1 * rng.standard_normal(value.shape)).astype(np.float32) for name, value in weights.items()
+        name: np.asarray(np.asarray(value) + 0.1 * rng.standard_normal(value.shape), np.float32)
+        for name, value in weights.items()
     }
 
 

@@ -3,15 +3,15 @@
 import numpy as np
 from PIL import Image
 
-from ocl.data.pixels import PixelFormat
+from ocl.data.decoding.pixels import PixelFormat
 from ocl.data.transforms import EvalCrop
 from ocl.encoders.layouts import LAYOUTS
 from ocl.encoders.model import Model
 from ocl.model.backbone import Backbone
-from ocl.model.shape import ViTShape
+from ocl.model.config import ViTConfig
 from tests.support.numpy_ocl import MEAN, STD
 
-SHAPE = ViTShape(image_size=16, patch_size=4, channels=3, width=24, depth=2, heads=1, positions="learned")
+SHAPE = ViTConfig(image_size=16, patch_size=4, channels=3, width=24, depth=2, heads=1, positions="learned")
 
 
 def fresh_weights(shape=SHAPE):

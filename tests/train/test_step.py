@@ -1,11 +1,13 @@
+import os
+from pathlib import Path
+
 import jax
 import numpy as np
+import optax
 import pytest
 
-from ocl.errors import InputError
-from ocl.train.mesh import Devices, peak_tflops
-from ocl.train.step import GPU_OPTIONS
-from tests.support.models import relative_error, small_settings
+from ocl.distributed.mesh import GPU_OPTIONS, MULTI_GPU_OPTIONS, Devices, peak_tflops
+from tests.support.models import relative_error
 from tests.support.steps import SEED, Case
 
 
@@ -27,7 +29,7 @@ def test_updates_are_adamw_with_warm_up_and_cosine_decay(clip_norm):
             mu[name], nu[name] = 0.9 * mu[name] + 0.1 * gradient, 0.95 * nu[name] + 0.05 * gradient**2
             adam = mu[name] / (1 - 0.9 ** (step + 1)) / (np.sqrt(nu[name] / (1 - 0.95 ** (step + 1))) + 1e-8)
             decay = 0.5 * weight * (name.endswith("kernel") or name == "cls_token")
-            assert relative_error(state.mu["encoder"][name], mu[name]) < 1e-4, name
+            assert relative_error(optax.tree.get(state.opt_state, "mu")["encoder"][name], mu[name]) < 1e-4, name
             if not name.endswith("qkv.bias"):  # the keys' bias has no gradient, and Adam magnifies its rounding
                 np.testing.assert_allclose(state.params["encoder"][name], weight - rate * (adam + decay), atol=2e-5)
 
@@ -40,18 +42,25 @@ def test_the_step_consumes_its_state_and_gives_the_strongest_vote():
     assert all(array.is_deleted() for array in jax.tree.leaves(state))
 
 
+@pytest.mark.smoke
 def test_xla_knows_the_options_that_gpus_get():
     lowered = jax.jit(lambda x: x + 1).lower(1.0)
-    assert lowered.compile(GPU_OPTIONS)(1.0) == 2
+    assert lowered.compile(GPU_OPTIONS | MULTI_GPU_OPTIONS)(1.0) == 2
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_no_such_option"):
         lowered.compile({"xla_gpu_no_such_option": False})
 
 
-def test_the_cpu_gets_float32_and_plain_attention():
-    devices = Devices()
-    assert (devices.choose_dtype(small_settings()), devices.choose_attention(small_settings())) == ("float32", "xla")
-    with pytest.raises(InputError, match="NVIDIA GPU"):
-        devices.choose_attention(small_settings("model.attention=cudnn"))
+def test_a_program_for_several_cpu_devices_is_never_cached():
+    """Once loaded from a cache, it would start its collectives in any order, and could deadlock."""
+
+    def entries_after(count):
+        devices = Devices(jax.devices()[:count])
+        total = jax.jit(lambda x: x.sum() + 0.123, in_shardings=devices.by_row)
+        devices.compile(total.lower(np.zeros(8, np.float32)))
+        return len(list(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob("*-cache")))
+
+    before = entries_after(4)
+    assert entries_after(2) == before < entries_after(1)
 
 
 @pytest.mark.parametrize(

@@ -1,90 +1,65 @@
-"""What a layout does, and the note that ocl adds to each for what the layout cannot say."""
+"""The interface of an export layout."""
 
 import abc
-import dataclasses
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ocl import __version__
-from ocl.data.pixels import PICTURE, PixelFormat
 from ocl.encoders.model import Model
-from ocl.encoders.names import UnsupportedError
 
-NOTE = "ocl"
-FORMAT_VERSION = 1
 CONFIG = "config.json"
-_HISTORY = ("step", "cost", "trained_on", "norm_of_mean")
+SOAP = "soap.safetensors"
 
 
 class Layout(abc.ABC):
+    """A way of storing a model that a PyTorch library loads.
+
+    Attributes:
+        is_folder: Whether an export is a folder. Otherwise it is one file.
+        needs: The name of the library that loads the export.
+    """
+
     is_folder: ClassVar[bool] = True
-    needs: ClassVar[str]  # the library that loads it
+    needs: ClassVar[str]
 
     @abc.abstractmethod
-    def write(self, model: Model, path: Path) -> None: ...
+    def write(self, model: Model, path: Path) -> None:
+        """Writes the model to `path`. If the layout is a folder, that folder exists already."""
 
     def check(self, config: dict[str, Any]) -> None:  # noqa: B027
-        """Raises `UnsupportedError` for what a folder's config.json alone rules out."""
+        """Raises `UnsupportedError` if a folder's config.json describes a model that ocl cannot compute."""
 
     @abc.abstractmethod
     def read(self, path: Path, heads: int | None) -> Model:
-        """`heads` counts only where the files do not say. Raises `UnsupportedError`."""
+        """Reads a model, or raises `UnsupportedError`. `heads` is used only if the files do not record it."""
 
     @abc.abstractmethod
     def loading_lines(self, model: Model, path: Path) -> list[str]:
-        """Python that makes `model`, and for pictures `transform`, from a Pillow image to a batch of one."""
+        """Returns lines of Python that define `model`.
 
-    @abc.abstractmethod
+        For pictures, they also define `transform`, which turns a Pillow image into a batch of one.
+        """
+
     def output(self, model: Model) -> str:
-        """A Python expression for the features, or a classifier's logits, of the batch `pixels`."""
+        """Returns a Python expression for the features, or a classifier's logits, of the batch `pixels`."""
+        return "model(pixels)"
 
     def soap_file(self, path: Path) -> Path:
-        return path / "soap.safetensors" if self.is_folder else path.with_name(f"{path.stem}.soap.safetensors")
+        """Returns where the export at `path` keeps its SOAP projection, if it has one."""
+        return path / SOAP if self.is_folder else path.with_name(f"{path.stem}.{SOAP}")
 
     def program(self, model: Model, path: Path) -> tuple[list[str], str]:
-        """The loading lines and the output, with any SOAP projection as a layer after the model."""
+        """Returns the loading lines and the output expression, with any SOAP projection as a layer after the model."""
         lines, output, width = self.loading_lines(model, path), self.output(model), model.shape.width
         if model.soap is None:
             return lines, output
         layer = [
             "import safetensors.torch",
             f"soap = torch.nn.Linear({width}, {width}, bias=False)",
-            f"soap.load_state_dict(safetensors.torch.load_file({str(self.soap_file(path))!r}))",
+            f"soap.load_state_dict(safetensors.torch.load_file({path_text(self.soap_file(path))!r}))",
         ]
         return [*lines, *layer], f"soap({output})"
 
 
-def note_on(model: Model) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "version": __version__,
-        "heads": model.shape.heads,
-        "norm_epsilon": model.shape.norm_epsilon,
-        "positions": model.shape.positions,
-        "pixels": dataclasses.asdict(model.pixels),
-        "crop": dataclasses.asdict(model.crop),
-        **{name: getattr(model, name) for name in _HISTORY},
-    }
-
-
-def history(note: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a `Model` that only a note can give."""
-    return {name: note[name] for name in _HISTORY if name in note}
-
-
-def read_note(holder: Mapping[str, Any]) -> dict[str, Any]:
-    """Empty for a model that ocl did not write."""
-    note = holder.get(NOTE) or {}
-    if note.get("format_version", 0) > FORMAT_VERSION:
-        raise UnsupportedError(f"it has export format {note['format_version']}, from a newer ocl")
-    return note
-
-
-def pixel_format(note: Mapping[str, Any], mean: Sequence[float], std: Sequence[float], channels: int) -> PixelFormat:
-    noted = note.get("pixels", {})
-    kind = noted.get("kind", PICTURE)
-    if any(len(values) not in (1, channels) for values in (mean, std)) or (kind == PICTURE and channels not in (1, 3)):
-        raise UnsupportedError(f"it takes {channels} channels, and does not say how their values are scaled")
-    mean, std = (tuple(map(float, values)) * (channels // len(values)) for values in (mean, std))
-    return PixelFormat(kind, mean, std, noted.get("nodata"), noted.get("white"))
+def path_text(path: Path) -> str:
+    """Returns a path for the loading lines. A relative path starts with `./`, so it is never taken for a hub name."""
+    return str(path) if path.is_absolute() else f"./{path}"

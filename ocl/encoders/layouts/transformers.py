@@ -1,7 +1,8 @@
-"""The folder of Hugging Face transformers: its ViT and ViT-MAE, under version 4's names, which version 5 also reads.
+"""The folder layout of Hugging Face transformers, for its ViT and ViT-MAE.
 
-transformers' ViT classifies from CLS alone. A head on the mean of the patches is therefore written as its BEiT,
-which with the options in `_AS_VIT` is the same network.
+Tensors have the names of transformers 4, which version 5 also reads. transformers' ViT classifies from CLS alone, so a
+model whose head reads the mean of the patches is written as a BEiT. With the options in `_AS_VIT`, BEiT is the same
+network.
 """
 
 import math
@@ -11,20 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from ocl.data.pixels import PICTURE, PixelFormat
+from ocl.data.decoding.pixels import PICTURE, PixelFormat
 from ocl.data.survey import IMAGENET_MEAN, IMAGENET_STD
 from ocl.data.transforms import EvalCrop
 from ocl.encoders import names, tensors
-from ocl.encoders.layouts.base import CONFIG, NOTE, Layout, history, note_on, pixel_format, read_note
+from ocl.encoders.layouts.base import CONFIG, Layout, path_text
+from ocl.encoders.layouts.metadata import METADATA_KEY, metadata_of, pixel_format, provenance, read_metadata
 from ocl.encoders.model import Arrays, Model
 from ocl.encoders.names import UnsupportedError
-from ocl.model.shape import MLP_RATIO
+from ocl.model.config import MLP_RATIO
 from ocl.runs.console import log
 from ocl.runs.files import read_json, write_json
 
 PROCESSOR = "preprocessor_config.json"
 
-# timm's name for each module, and transformers'.
+# Each module's name in timm and in transformers.
 _MODULES = {
     "cls_token": "embeddings.cls_token",
     "pos_embed": "embeddings.position_embeddings",
@@ -53,36 +55,35 @@ _FILTERS = {"bilinear": 2, "bicubic": 3}
 
 
 class Transformers(Layout):
+    """The folder that transformers' `from_pretrained` loads."""
+
     needs = "transformers"
 
     def write(self, model: Model, path: Path) -> None:
-        shape, kind = model.shape, "beit" if model.pool == "mean" else "vit"
+        vit, kind = model.shape, "beit" if model.pool == "mean" else "vit"
         family = "Beit" if kind == "beit" else "ViT"
         config = {
             "model_type": kind,
             "architectures": [family + ("ForImageClassification" if model.classes else "Model")],
-            "image_size": shape.image_size,
-            "patch_size": shape.patch_size,
-            "num_channels": shape.channels,
-            "hidden_size": shape.width,
-            "intermediate_size": MLP_RATIO * shape.width,
-            "num_hidden_layers": shape.depth,
-            "num_attention_heads": shape.heads,
+            "image_size": vit.image_size,
+            "patch_size": vit.patch_size,
+            "num_channels": vit.channels,
+            "hidden_size": vit.width,
+            "intermediate_size": MLP_RATIO * vit.width,
+            "num_hidden_layers": vit.depth,
+            "num_attention_heads": vit.heads,
             "hidden_act": "gelu",
-            "layer_norm_eps": shape.norm_epsilon,
+            "layer_norm_eps": vit.norm_epsilon,
             **(_AS_VIT if kind == "beit" else {"qkv_bias": True}),
-            NOTE: note_on(model),
+            METADATA_KEY: metadata_of(model),
         }
+        state = _renamed(_split_qkv(names.to_timm(model)), _MODULES)
+        if kind == "beit":  # BEiT has no bias on its keys. Softmax ignores that bias, so no output changes.
+            state = {name: tensor for name, tensor in state.items() if not name.endswith(".key.bias")}
         if model.classes:
             config["id2label"] = dict(enumerate(model.classes))
             config["label2id"] = {name: number for number, name in enumerate(model.classes)}
-        state = _renamed(_split_qkv(names.to_timm(model)), _MODULES)
-        if kind == "beit":  # it has no bias on keys, which softmax ignores
-            state = {name: tensor for name, tensor in state.items() if not name.endswith(".key.bias")}
-        if model.classes:
-            state = {
-                name if name.startswith("classifier") else f"{kind}.{name}": value for name, value in state.items()
-            }
+            state = {key if key.startswith("classifier") else f"{kind}.{key}": value for key, value in state.items()}
         write_json(path / CONFIG, config)
         write_json(path / PROCESSOR, _processor(model.pixels, model.crop))
         tensors.write_safetensors(state, path)
@@ -97,31 +98,26 @@ class Transformers(Layout):
 
     def read(self, path: Path, heads: int | None) -> Model:
         config = read_json(path / CONFIG)
-        self.check(config)
-        note = read_note(config)
+        metadata = read_metadata(config)
         saved = {re.sub(r"^(vit|beit)\.", "", name): tensor for name, tensor in tensors.read_folder(path).items()}
         saved = {name: tensor for name, tensor in saved.items() if not name.startswith(_NOT_THE_ENCODER)}
-        shape, pool, weights, head = names.from_timm(
-            _join_qkv(_renamed(saved, {theirs: ours for ours, theirs in _MODULES.items()})),
-            config.get("num_attention_heads", 12),
-            config.get("layer_norm_eps", 1e-12),
-            note.get("positions") == "learned",
-        )
-        processor = read_json(path / PROCESSOR) or _usual_processor(path, config, note, shape.image_size)
-        pixels, crop = _pixels(processor, note, shape.channels), _crop(processor, note, shape.image_size)
+        state = _join_qkv(_renamed(saved, {theirs: ours for ours, theirs in _MODULES.items()}))
+        epsilon = {"norm_epsilon": config.get("layer_norm_eps", 1e-12)}
+        vit, pool, weights, head = names.from_timm(state, config.get("num_attention_heads", 12), metadata | epsilon)
+        processor = read_json(path / PROCESSOR) or _default_processor(path, config, metadata, vit.image_size)
+        pixels, crop = _pixels(processor, metadata, vit.channels), _crop(processor, metadata, vit.image_size)
         labels = config.get("id2label") or {}
         classes = names.class_names(head, [labels[number] for number in sorted(labels, key=int)])
-        return Model(shape, pixels, crop, pool, classes, weights, head, **history(note))
+        return Model(vit, pixels, crop, pool, classes, weights, head, **provenance(metadata))
 
     def loading_lines(self, model: Model, path: Path) -> list[str]:
-        kind, option = (
-            ("AutoModelForImageClassification", "") if model.classes else ("AutoModel", ", add_pooling_layer=False")
-        )
-        lines = ["import transformers", f"model = transformers.{kind}.from_pretrained({str(path)!r}{option}).eval()"]
+        kind = "AutoModelForImageClassification" if model.classes else "AutoModel"
+        arguments = repr(path_text(path)) + ("" if model.classes else ", add_pooling_layer=False")
+        lines = ["import transformers", f"model = transformers.{kind}.from_pretrained({arguments}).eval()"]
         if model.pixels.kind == PICTURE:
             lines += [
-                f"processor = transformers.AutoImageProcessor.from_pretrained({str(path)!r})",
-                "# It halves an odd margin downwards, so its crop can lie one pixel from timm's and ocl's.",
+                f"processor = transformers.AutoImageProcessor.from_pretrained({path_text(path)!r})",
+                "# The processor rounds an odd margin down, so its crop can be one pixel away from timm's and ocl's.",
                 "transform = lambda image: processor(image, return_tensors='pt').pixel_values",
             ]
         return lines
@@ -131,13 +127,13 @@ class Transformers(Layout):
 
 
 def _renamed(state: Arrays, modules: dict[str, str]) -> Arrays:
-    """A name that the table lacks is kept, for `from_timm` to refuse."""
+    """Renames tensors by the table `modules`. Any other name is kept, so that `from_timm` can report it."""
 
     def rename(name: str) -> str:
         number = "".join(re.findall(r"\.(\d+)\.", name)[:1])
         general = name.replace(f".{number}.", ".N.", 1) if number else name
-        module, leaf = (general, "") if general in modules else general.rpartition(".")[::2]
-        return modules[module].replace(".N.", f".{number}.") + f".{leaf}" * bool(leaf) if module in modules else name
+        module, dot, leaf = (general, "", "") if general in modules else general.rpartition(".")
+        return modules[module].replace(".N.", f".{number}.") + dot + leaf if module in modules else name
 
     return {rename(name): tensor for name, tensor in state.items()}
 
@@ -160,7 +156,7 @@ def _join_qkv(state: Arrays) -> Arrays:
 
 
 def _processor(pixels: PixelFormat, crop: EvalCrop) -> dict[str, Any]:
-    """BiT's processor, because ViT's cannot crop."""
+    """Returns the image processor's config. It uses BiT's processor, because ViT's processor cannot crop."""
     return {
         "image_processor_type": "BitImageProcessor",
         "do_convert_rgb": pixels.kind == PICTURE and pixels.channels == 3,
@@ -177,28 +173,26 @@ def _processor(pixels: PixelFormat, crop: EvalCrop) -> dict[str, Any]:
     }
 
 
-def _usual_processor(path: Path, config: dict[str, Any], note: dict[str, Any], size: int) -> dict[str, Any]:
-    """`save_pretrained` on a model alone writes no processor."""
-    if note:
-        return _processor(PixelFormat(**note["pixels"]), EvalCrop(**note["crop"] | {"size": size}))
+def _default_processor(path: Path, config: dict[str, Any], metadata: dict[str, Any], size: int) -> dict[str, Any]:
+    """Returns a processor config for a folder without one. A model's `save_pretrained` writes none."""
+    if metadata:
+        return _processor(PixelFormat(**metadata["pixels"]), EvalCrop(**metadata["crop"] | {"size": size}))
     log.warning("%s has no %s, so it gets the usual preprocessing of a %s.", path, PROCESSOR, config["model_type"])
     statistics = {"image_mean": IMAGENET_MEAN[3], "image_std": IMAGENET_STD[3]}
     return {"size": size} | (statistics if config["model_type"] == "vit_mae" else {})
 
 
-def _pixels(processor: dict[str, Any], note: dict[str, Any], channels: int) -> PixelFormat:
+def _pixels(processor: dict[str, Any], metadata: dict[str, Any], channels: int) -> PixelFormat:
     normalised = processor.get("do_normalize", True)
-    mean, std = (
-        processor.get(key, 0.5) if normalised else plain for key, plain in (("image_mean", 0), ("image_std", 1))
-    )
-    pixels = pixel_format(note, np.ravel(mean).tolist(), np.ravel(std).tolist(), channels)
+    mean, std = (processor.get("image_mean", 0.5), processor.get("image_std", 0.5)) if normalised else (0, 1)
+    pixels = pixel_format(metadata, np.ravel(mean).tolist(), np.ravel(std).tolist(), channels)
     factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
     if not math.isclose(factor, 1 / 255 if pixels.kind == PICTURE else 1, rel_tol=1e-6):
         raise UnsupportedError(f"its processor scales pixels by {factor:g}")
     return pixels
 
 
-def _crop(processor: dict[str, Any], note: dict[str, Any], size: int) -> EvalCrop:
+def _crop(processor: dict[str, Any], metadata: dict[str, Any], size: int) -> EvalCrop:
     name = processor.get("image_processor_type") or processor.get("feature_extractor_type") or "ViT"
     is_bit = name.startswith("Bit")
     filter = {number: name for name, number in _FILTERS.items()}.get(processor.get("resample", 3 if is_bit else 2))
@@ -210,15 +204,15 @@ def _crop(processor: dict[str, Any], note: dict[str, Any], size: int) -> EvalCro
     known = name.startswith(("ViT", "Bit")) and filter and processor.get("do_resize", True) and resized and _side(sides)
     if not known or cropped != size or resized < size:
         raise UnsupportedError(f"its processor ({name}) does not resize and crop images to the model's {size} pixels")
-    noted = EvalCrop(**note["crop"]) if note else None
-    fraction = noted.fraction if noted and (noted.size, noted.resized) == (size, resized) else size / resized
+    saved = EvalCrop(**metadata["crop"]) if metadata else None
+    fraction = saved.fraction if saved and (saved.size, saved.resized) == (size, resized) else size / resized
     if EvalCrop(size, fraction).resized < resized:
         fraction = math.nextafter(fraction, 0)
-    return EvalCrop(size, fraction, str(filter), "shortest_edge" not in sides, noted.round_down if noted else True)
+    return EvalCrop(size, fraction, str(filter), "shortest_edge" not in sides, saved.round_down if saved else True)
 
 
 def _side(sides: dict[str, int] | int | None) -> int | None:
-    """The side of a square, and nothing for any other shape."""
+    """Returns the side of a square size, or None for any other shape."""
     if not isinstance(sides, dict):
         return sides
     lengths = set(filter(None, sides.values()))

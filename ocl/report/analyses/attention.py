@@ -1,66 +1,50 @@
 """The page of `ocl analyze attention`."""
 
-from collections.abc import Sequence
+from ocl.report.analyses.contents import Contents, Results, Section, column, last, lowest
+from ocl.report.analyses.plots import line, sheet, style_of
+from ocl.report.measures import Result
+from ocl.report.page import DOTTED, brief, grid_of_panels
 
-from matplotlib.figure import Figure
-
-from ocl.report.analyses.plots import line, look, sheet
-from ocl.report.analyses.story import Column, Section, Story, column
-from ocl.report.measures import Measure, Result
-from ocl.report.page import brief, grid_of_panels
-
-_LOCAL = 0.5  # of uniform attention's distance
+_LOCAL = 0.5  # A head is local below this share of uniform attention's distance.
 
 
-def story(results: Sequence[Result]) -> Story:
+def contents(results: Results) -> Contents:
+    """Returns the page's findings, table and figures."""
     columns = {
         "mean distance (px)": column("mean_distance"),
         "first layer": column("layer_distance", layer=1),
-        "last layer": Column(lambda result: result.all("layer_distance")[-1:]),
-        "nearest head": Column(lambda result: _heads(result)[:1]),
-        "farthest head": Column(lambda result: _heads(result)[-1:]),
+        "last layer": column("layer_distance", pick=last),
+        "nearest head": column("distance", pick=lowest),
+        "farthest head": column("distance", pick=lambda heads: [max(heads, key=lambda head: head.value)]),
     }
-    maps = [(result.label, result.pictures["rollout"]) for result in results]
-    sections = [
-        Section(
-            "Distance by head",
-            _by_head(results),
-            "Each dot is a head, and the line is the layer's mean. The dotted line is uniform attention. A distance is "
-            "between the centres of patches, weighted by the attention among them, with the tokens in order.",
-        ),
-        Section(
-            "Rollout",
-            sheet([("image", results[0].pictures["images"]), *maps], cmap="magma"),
-            "Where CLS's attention ends up after all the layers. Each map has its own scale, and bright is more.",
-        ),
-    ]
-    return Story("How far does attention reach?", list(map(_finding, results)), columns, sections)
-
-
-def _heads(result: Result) -> list[Measure]:
-    return sorted(result.all("distance"), key=lambda head: head.value)
+    rows = [("image", results[0].pictures["images"]), *((each.label, each.pictures["rollout"]) for each in results)]
+    caption = "The patches that CLS attends to through all layers. Each map has its own scale, and brighter is more."
+    sections = [_by_head(results), Section("Rollout", sheet(rows, cmap="magma"), caption)]
+    return Contents("How far does attention reach?", list(map(_finding, results)), columns, sections)
 
 
 def _finding(result: Result) -> str:
-    heads, uniform = _heads(result), result.facts["uniform_distance"]
-    local = sum(head.value < _LOCAL * uniform for head in heads)
+    heads, uniform = [head.value for head in result.all("distance")], result.facts["uniform_distance"]
+    local = sum(distance < _LOCAL * uniform for distance in heads)
     return (
-        f"{result.label}: its heads reach from {heads[0].value:.1f} to {heads[-1].value:.1f} px, and uniform attention "
+        f"{result.label}: its heads reach from {min(heads):.1f} to {max(heads):.1f} px, and uniform attention reaches "
         f"{uniform:.1f}. Local heads, at under half of that: {local} of {len(heads)}."
     )
 
 
-def _by_head(results: Sequence[Result]) -> Figure:
+def _by_head(results: Results) -> Section:
     figure, axes = grid_of_panels(len(results))
     for axis, result in zip(axes, results, strict=True):
-        heads, means, style = result.all("distance"), result.all("layer_distance"), look(result, results)
-        axis.plot(
-            [head.at["layer"] for head in heads], [head.value for head in heads], ".", color=style["color"], alpha=0.5
-        )
-        line(axis, means, [mean.at["layer"] for mean in means], **style, marker="")
-        uniform = result.facts["uniform_distance"]
-        axis.axhline(uniform, color="black", linestyle=":", linewidth=1)
+        layers, distances = zip(*((head.at["layer"], head.value) for head in result.all("distance")), strict=True)
+        style, uniform = style_of(result, results), result.facts["uniform_distance"]
+        axis.plot(layers, distances, ".", color=style["color"], alpha=0.5)
+        line(axis, result.all("layer_distance"), "layer", **style, marker="")
+        axis.axhline(uniform, **DOTTED)
         axis.set(title=brief(result.label, 40), xlabel="layer", ylabel="pixels")
-        axis.set_ylim(0, 1.05 * max(1.2 * uniform, *(head.value for head in heads)) or 1)
+        axis.set_ylim(0, 1.05 * max(1.2 * uniform, *distances) or 1)
         axis.locator_params(axis="x", integer=True, min_n_ticks=1)
-    return figure
+    caption = (
+        "Each dot is a head, and the line is the layer's mean. The dotted line is uniform attention. A distance is "
+        "between the centres of patches, weighted by the attention among them, with the tokens in order."
+    )
+    return Section("Distance by head", figure, caption)

@@ -1,4 +1,4 @@
-"""The kinds of plot that the analyses share. A result keeps its colour on every one."""
+"""The kinds of plot that the analyses share. A result has the same colour in every plot."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,51 +6,41 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ocl.report.analyses.story import title_of, trained
+from ocl.report.analyses.contents import Results, title_of
 from ocl.report.measures import Measure, Result
 from ocl.report.page import brief, colour_of, legend_above
 
-_TILE = 1.25  # inches
+_TILE = 1.25  # The side of one picture, in inches.
 
 
-def look(result: Result, results: Sequence[Result]) -> dict[str, Any]:
-    """The controls are grey and dashed."""
+def style_of(result: Result, results: Results) -> dict[str, Any]:
+    """Returns a result's line style. The controls are grey and dashed."""
     peers = [each for each in results if each.is_control == result.is_control]
-    number = next(at for at, each in enumerate(peers) if each is result)
+    number = peers.index(result)
     if result.is_control:
         return {"color": str(0.45 + 0.35 * number / len(peers)), "linestyle": "--"}
-    return {"color": colour_of(number, len(trained(results))), "linestyle": "-"}
+    return {"color": colour_of(number, len(peers)), "linestyle": "-"}
 
 
-def legend(figure: Figure, results: Sequence[Result], more: Mapping[str, Mapping[str, Any]] | None = None) -> Figure:
-    looks = [(brief(title_of(result, results), 40), look(result, results)) for result in results]
-    looks += [(name, {"color": "black", **style}) for name, style in (more or {}).items()]
-    return legend_above(figure, looks)
+def legend(figure: Figure, results: Results, *more: tuple[str, dict[str, Any]]) -> Figure:
+    """Adds a legend with an entry for each result, followed by `more` names and styles."""
+    entries = [(brief(title_of(result, results), 40), style_of(result, results)) for result in results]
+    return legend_above(figure, [*entries, *more])
 
 
-def line(axis: Any, points: Sequence[Measure], x: Sequence[float], **style: Any) -> None:
-    """With its intervals as a band."""
-    values, low, high = _arrays(points)
+def line(axis: Any, points: Sequence[Measure], x: str | Sequence[float], **style: Any) -> None:
+    """Draws measures as a line with a band of intervals. `x` holds the positions, or names one of the conditions."""
+    (values, low, high), x = _arrays(points), [point.at[x] for point in points] if isinstance(x, str) else x
     axis.plot(x, values, **{"marker": "o", "markersize": 3, "linewidth": 1.3} | style)
     axis.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
 
 
-def lines(axis: Any, results: Sequence[Result], name: str, across: str, **at: Any) -> None:
-    """A line for each result, along one of the measure's numeric conditions."""
-    for result in results:
-        points = result.all(name, **at)
-        line(axis, points, [point.at[across] for point in points], **look(result, results))
-    axis.set_xlabel(across)
-    axis.locator_params(axis="x", integer=True)
-
-
-def dots(axis: Any, results: Sequence[Result], groups: Mapping[str, tuple[str, dict[str, Any]]]) -> None:
-    """Each group is one measure, with a dot and its interval for each result."""
+def dots(axis: Any, results: Results, groups: Mapping[str, tuple[str, dict[str, Any]]]) -> None:
+    """Draws a dot with its interval for each result. `groups` maps each tick to a measure's name and conditions."""
     for number, result in enumerate(results):
-        shift = 0.6 * ((number + 0.5) / len(results) - 0.5)
+        shift, colour = 0.6 * ((number + 0.5) / len(results) - 0.5), style_of(result, results)["color"]
         for place, (name, at) in enumerate(groups.values()):
-            for value, low, high in zip(*_arrays(result.all(name, **at)), strict=True):
-                colour = look(result, results)["color"]
+            for value, low, high in _arrays(result.all(name, **at)).T:
                 axis.plot([place + shift] * 2, [low, high], color=colour, linewidth=1.2)
                 axis.plot(place + shift, value, "o", color=colour, markersize=5, clip_on=False)
     axis.set_xticks(range(len(groups)), list(groups))
@@ -59,9 +49,9 @@ def dots(axis: Any, results: Sequence[Result], groups: Mapping[str, tuple[str, d
 
 
 def sheet(rows: Sequence[tuple[str, Sequence[np.ndarray]]], titles: Sequence[str] = (), **maps: Any) -> Figure:
-    """Rows of pictures, each with its name. `maps` styles those that are one value a pixel."""
+    """Returns a figure of named rows of pictures. `maps` styles the pictures that have one value for each pixel."""
     columns = max(len(pictures) for _, pictures in rows)
-    figure = Figure((_TILE * columns + 1.6, _TILE * len(rows) + 0.3 * bool(titles)), layout="constrained")
+    figure = Figure((_TILE * columns + 1.6, _TILE * len(rows) + (0.3 if titles else 0)), layout="constrained")
     axes = figure.subplots(len(rows), columns, squeeze=False)
     for axis in axes.flat:
         axis.set(xticks=[], yticks=[], frame_on=False)

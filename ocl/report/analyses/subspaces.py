@@ -1,88 +1,87 @@
 """The page of `ocl analyze subspaces`."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ocl.report.analyses.plots import legend, lines, sheet
-from ocl.report.analyses.story import Column, Section, Story, by_sign, column
+from ocl.report.analyses.contents import Contents, Results, Section, by_sign, column, last, middle_k
+from ocl.report.analyses.plots import legend, line, sheet, style_of
 from ocl.report.measures import Result
 from ocl.report.page import brief, grid_of_panels, panels
+from ocl.study.grouping import grouped
 
-_NAMED = 20  # classes that t-SNE's colours can tell apart
+_NAMED = 20  # The t-SNE maps have distinct colours, and a legend, for at most this many classes.
 
 
-def story(results: Sequence[Result]) -> Story:
-    first = results[0]
-    k = first.facts["ks"][len(first.facts["ks"]) // 2]
+def contents(results: Results) -> Contents:
+    """Returns the page's findings, table and figures."""
+    first, k = results[0], middle_k(results[0])
     columns = {
         f"angle at k = {k}, first layer (°)": column("angle", layer=1, k=k),
-        "last layer": Column(lambda result: result.all("angle", k=k)[-1:]),
-        "beyond one class's halves": Column(lambda result: result.all("angle_excess", k=k)[-1:], "+.1f"),
+        "last layer": column("angle", pick=last, k=k),
+        "beyond one class's halves": column("angle_excess", "+.1f", last, k=k),
         "kNN, first layer (%)": column("layer_knn_top1", layer=1),
         "last layer (%)": column("knn_top1"),
     }
-    knn, ((axis,),) = panels(1, 1, width=6)
-    lines(axis, results, "layer_knn_top1", "layer")
-    axis.set(title="kNN, top-1 (%)", ylim=(0, 101))
-    sections = [
-        Section(
-            "Angles between classes",
-            _by_k(results, "angle"),
-            "The smallest principal angle of two classes' subspaces of k dimensions, averaged over all pairs. "
-            "A subspace holds the leading right singular vectors of a class's patch tokens, which are not centred.",
-        ),
-        Section(
-            "Accuracy by layer",
-            legend(knn, results),
-            f"From each layer's {'CLS' if first.facts['pool'] == 'cls' else 'mean patch'}, after the last norm.",
-        ),
-        Section("t-SNE by layer", _maps(results), "The same features. Only what lies close together means anything."),
-        Section(
-            "Some of the images", sheet([("", first.pictures["images"])], list(map(brief, first.pictures["names"]))), ""
-        ),
-    ]
-    if all(result.all("angle_excess") for result in results):
-        note = (
-            "Any two samples of images have an angle, and a larger one if they are few. This is the angle between "
-            "halves of two classes, less that between the halves of one. Zero means that the class has no part in it."
-        )
-        sections.insert(1, Section("How much of that is the class", _by_k(results, "angle_excess"), note))
-    return Story(
-        "Do the classes move apart with depth?", [_finding(result, k) for result in results], columns, sections
+    caption = (
+        "The smallest principal angle of two classes' subspaces of k dimensions, averaged over all pairs. "
+        "A subspace holds the leading right singular vectors of a class's patch tokens, which are not centred."
     )
+    sections = [Section("Angles between classes", _by_k(results, "angle"), caption)]
+    if all(result.all("angle_excess") for result in results):
+        caption = (
+            "Any two samples of images differ by an angle, which is larger for small samples. This is the angle "
+            "between halves of two classes, minus that between the halves of one. At zero, the class plays no part."
+        )
+        sections.append(Section("How much of that is the class", _by_k(results, "angle_excess"), caption))
+    examples = sheet([("", first.pictures["images"])], list(map(brief, first.pictures["names"])))
+    sections += [_accuracy(results), _maps(results), Section("Some of the images", examples)]
+    return Contents("Do the classes move apart with depth?", [_finding(each, k) for each in results], columns, sections)
 
 
 def _finding(result: Result, k: int) -> str:
-    verdicts: dict[str, list[str]] = {}
-    for growth in result.all("angle_growth"):
-        verdicts.setdefault(by_sign(growth, "grows", "shrinks", "does not clearly change"), []).append(
-            str(growth.at["k"])
-        )
-    told = ", and ".join(f"{verdict} for k = {', '.join(ks)}" for verdict, ks in verdicts.items())
+    words = "grows", "shrinks", "does not clearly change"
+    verdicts = grouped((by_sign(growth, *words), str(growth.at["k"])) for growth in result.all("angle_growth"))
+    trend = ", and ".join(f"{verdict} for k = {', '.join(ks)}" for verdict, ks in verdicts.items())
     knn = result.all("layer_knn_top1")
     best = max(reversed(knn), key=lambda layer: layer.value)
     widest = max(result.all("angle", k=k), key=lambda layer: layer.value)
     angles = (
-        f"from the first layer to the last, the angle between classes {told}. "
+        f"from the first layer to the last, the angle between classes {trend}. "
         f"At k = {k}, it is widest in layer {widest.at['layer']}, at {widest.value:.1f}°. "
-    ) * (len(knn) > 1)
-    return f"{result.label}: {angles}kNN is best in layer {best.at['layer']}, at {best.value:.1f}%."
+    )
+    accuracy = f"kNN is best in layer {best.at['layer']}, at {best.value:.1f}%."
+    return f"{result.label}: {angles if len(knn) > 1 else ''}{accuracy}"
 
 
-def _by_k(results: Sequence[Result], name: str) -> Figure:
+def _by_layer(axis: Any, results: Results, name: str, **at: int) -> None:
+    for result in results:
+        line(axis, result.all(name, **at), "layer", **style_of(result, results))
+    axis.set_xlabel("layer")
+    axis.locator_params(axis="x", integer=True)
+
+
+def _accuracy(results: Results) -> Section:
+    figure, ((axis,),) = panels(1, 1, width=6)
+    _by_layer(axis, results, "layer_knn_top1")
+    axis.set(title="kNN, top-1 (%)", ylim=(0, 101))
+    token = "CLS" if results[0].facts["pool"] == "cls" else "mean patch"
+    return Section("Accuracy by layer", legend(figure, results), f"From each layer's {token}, after the last norm.")
+
+
+def _by_k(results: Results, name: str) -> Figure:
     ks = results[0].facts["ks"]
     figure, axes = grid_of_panels(len(ks), height=2.4)
     for axis, k in zip(axes, ks, strict=True):
-        lines(axis, results, name, "layer", k=k)
+        _by_layer(axis, results, name, k=k)
         axis.axhline(0, color="black", linewidth=0.6)
         axis.set(title=f"k = {k}", ylabel="degrees")
     return legend(figure, results)
 
 
-def _maps(results: Sequence[Result]) -> Figure:
+def _maps(results: Results) -> Section:
     classes = results[0].pictures["classes"]
     palette = colormaps["tab10" if len(classes) <= 10 else "tab20"]
     colours = {label: palette(number % _NAMED) for number, label in enumerate(classes)}
@@ -98,4 +97,5 @@ def _maps(results: Sequence[Result]) -> Figure:
     if len(classes) <= _NAMED:
         marks = [Line2D([], [], marker="o", linestyle="none", color=colour) for colour in colours.values()]
         figure.legend(marks, list(map(brief, classes.values())), loc="outside right upper")
-    return figure
+    caption = "The same features. Only the distances between close points mean anything."
+    return Section("t-SNE by layer", figure, caption)

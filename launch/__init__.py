@@ -1,1 +1,0 @@
-"""Templates of the scripts that `ocl submit` runs."""

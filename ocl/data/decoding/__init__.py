@@ -1,0 +1,1 @@
+"""Decodes the bytes of an image file into pixels."""

@@ -1,0 +1,156 @@
+"""Opens a data source by its name, and chooses or creates its splits."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from ocl.data.examples import UNLABELLED, WHOLE, Examples, Index, Source, Subset, evenly_spaced
+from ocl.data.order import epoch_order
+from ocl.data.sources.digits import open_digits
+from ocl.data.sources.folder import HELD_OUT_NAMES, TRAIN_NAMES, open_folder
+from ocl.data.sources.packed import check_finished
+from ocl.data.sources.tfds import find_prepared, newest_version, open_tfds
+from ocl.errors import InputError
+
+HOLDOUT = "holdout"
+DEFAULT_HOLDOUT = 0.2  # the share to hold out if a source must be scored and has no held-out split
+_LABELLED = "labelled"
+_FEW_LABELS_ORDER = 2
+
+
+def locate(name: str) -> Path | None:
+    """Returns the folder that a source's name refers to, or None for `digits`. Raises if there is no such source."""
+    if not name.strip():  # as an unset shell variable leaves it
+        raise InputError("The source is an empty string. Give `digits`, an image folder, a TFDS folder or tfds:NAME.")
+    if name == "digits":
+        return None
+    if name.startswith("tfds:"):
+        return find_prepared(name.removeprefix("tfds:")).resolve()
+    if "://" in name:
+        raise InputError(f"The source {name} is remote. Mount it or copy it, and give its path.")
+    folder = Path(name).expanduser().resolve()
+    if not folder.is_dir():
+        state = "is a file" if folder.exists() else "does not exist"
+        raise InputError(f"The source {name} {state}. Give `digits`, an image folder, a TFDS folder or tfds:NAME.")
+    if prepared := newest_version(folder):
+        return prepared
+    check_finished(folder)
+    return folder
+
+
+def open_source(name: str, index: Index | None = None) -> Source:
+    """Opens a source. Given the `index` of an earlier opening, the source has the same examples as it had then."""
+    folder = locate(name)
+    if folder is None:
+        return open_digits()
+    if index and "folders" in index:
+        return open_folder(folder, index)
+    if index and "layout" in index:
+        return open_tfds(folder, index)
+    return open_tfds(folder, None) if newest_version(folder) else open_folder(folder, None)
+
+
+def training_split(source: Source, wanted: str | None, setting: str) -> str:
+    """Returns the split to train on: `wanted` if it is given, and otherwise the usual one.
+
+    `setting` names the setting or flag in messages.
+    """
+    if wanted is None:
+        usual = [name for name in (*TRAIN_NAMES, WHOLE) if name in source.splits]
+        if not usual and len(source.splits) != 1:
+            raise InputError(f"The source of {setting} has no `train` split, only {', '.join(source.splits)}.")
+        wanted = (usual or list(source.splits))[0]
+    return named_split(source, wanted, setting)
+
+
+def named_split(source: Source, name: str, setting: str) -> str:
+    """Returns the source's own spelling of a split's name. Raises if the split is missing or empty."""
+    name = name if name in source.splits or name.lower() not in source.splits else name.lower()
+    if name not in source.splits:
+        raise InputError(f"{setting} is {name}, but the source's splits are: {', '.join(source.splits)}.")
+    if not len(source.splits[name]):
+        raise InputError(f"The split {name} of the source is empty.")
+    return name
+
+
+def held_out_split(source: Source, besides: str) -> str | None:
+    """Returns the usual labelled split to score on, other than `besides`, or None if there is none."""
+    names = (name for name in (HOLDOUT, *HELD_OUT_NAMES) if name in source.splits and name != besides)
+    return next((name for name in names if has_labels(source.splits[name])), None)
+
+
+def has_labels(examples: Examples) -> bool:
+    """Returns whether any example in a small sample has a label."""
+    sample = evenly_spaced(examples, 8)
+    return any(sample.label(position) != UNLABELLED for position in range(len(sample)))
+
+
+def check_labelled(source: Source, split: str, name: str) -> None:
+    """Raises `InputError` if the split has no labels. `name` is the source's name for the message."""
+    if not has_labels(source.splits[split]):
+        raise InputError(f"The split {split} of {name} has no labels. Put its images in a folder for each class.")
+
+
+def check_class_labels(source: Source, split: str, name: str) -> None:
+    """Raises unless a classifier can be trained on `split`, which needs examples of every class."""
+    check_labelled(source, split, name)
+    if source.labels_are_listed:
+        check_known(missing_classes(source, split, np.arange(len(source.classes))), name, f"its split {split}")
+    if len(source.classes) < 2:
+        raise InputError(f"{name} has one class, {source.classes[0]}: there is nothing to tell apart.")
+
+
+def missing_classes(source: Source, split: str, labels: Int[np.ndarray, " labels"]) -> list[str]:
+    """Returns the names of the classes among `labels` that have no example in `split`."""
+    return [source.classes[label] for label in np.setdiff1d(labels, source.splits[split].labels()) if label >= 0]
+
+
+def check_known(unknown: Sequence[str], where: str, teacher: str, known: Sequence[str] = ()) -> None:
+    """Raises if there are `unknown` classes, which the data `where` has and the training data `teacher` lacks."""
+    if unknown:
+        names = ", ".join(map(repr, unknown[:5])) + (f" and {len(unknown) - 5} more" if len(unknown) > 5 else "")
+        example = f", and its first is {known[0]!r}" if known else ""
+        raise InputError(f"{where} has classes that {teacher} lacks: {names}. Classes are matched by name{example}.")
+
+
+def with_holdout(source: Source, split: str, share: float, index: Index | None = None) -> Source:
+    """Moves a share of each class of `split` to a split named `holdout`. The source's index keeps the choice."""
+    examples = source.splits[split]
+    held = (index or {}).get(HOLDOUT)
+    if held is None or len(held) != len(examples):
+        held = _stratified(examples, share)
+    parts = {split: Subset(examples, np.flatnonzero(~held)), HOLDOUT: Subset(examples, np.flatnonzero(held))}
+    return dataclasses.replace(source, splits={**source.splits, **parts}, index={**source.index, HOLDOUT: held})
+
+
+def with_few_labels(source: Source, split: str, per_class: int | None, seed: int, index: Index | None = None) -> Source:
+    """Reduces `split` to its labelled examples, and to a seeded choice of at most `per_class` from each class."""
+    examples, kept = source.splits[split], (index or {}).get(_LABELLED)
+    if kept is None or kept[-1] >= len(examples):
+        labels = examples.labels()
+        kept = np.sort(np.concatenate([members[:per_class] for members in by_class(labels, seed, _FEW_LABELS_ORDER)]))
+        kept = kept[labels[kept] != UNLABELLED]
+        if not len(kept):
+            raise InputError(f"A few labels per class were asked for, but the split {split} has no labels.")
+    splits = {**source.splits, split: Subset(examples, kept)}
+    return dataclasses.replace(source, splits=splits, index={**source.index, _LABELLED: kept})
+
+
+def by_class(labels: Int[np.ndarray, " examples"], seed: int, order: int) -> list[Int[np.ndarray, " members"]]:
+    """Returns the positions of each class's examples, shuffled as `epoch_order(seed, order, ...)` shuffles them."""
+    shuffled = epoch_order(seed, order, len(labels))
+    ends = np.cumsum(np.unique(labels, return_counts=True)[1])
+    return np.split(shuffled[np.argsort(labels[shuffled], kind="stable")], ends[:-1])
+
+
+def _stratified(examples: Examples, share: float) -> Bool[np.ndarray, " examples"]:
+    """Chooses the held-out examples. The choice ignores the seed, so that all runs are scored on the same images."""
+    held = np.zeros(len(examples), bool)
+    for members in by_class(examples.labels(), 0, 0):
+        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
+    if not held.any():
+        raise InputError(f"A holdout of {share} is empty: the classes of the source are too small for it.")
+    return held

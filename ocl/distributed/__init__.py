@@ -1,0 +1,1 @@
+"""The device mesh, the links between processes, and the watchdog."""

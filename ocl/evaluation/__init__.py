@@ -1,0 +1,1 @@
+"""Batched inference, and the protocols that score an encoder."""

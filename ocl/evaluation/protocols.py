@@ -1,0 +1,44 @@
+"""`ocl eval`: runs the protocols, and records the cost with each result."""
+
+import dataclasses
+import zlib
+from typing import Any
+
+from ocl.encoders.load import Encoder
+from ocl.evaluation.classes import learn_and_score, score_head
+from ocl.evaluation.config import EvalConfig, data_name
+from ocl.evaluation.segment import score_segments
+from ocl.runs import scores
+from ocl.runs.clock import Clock
+from ocl.runs.console import log
+
+_PROTOCOLS = {"knn": learn_and_score, "linear": learn_and_score, "segment": score_segments, "classifier": score_head}
+
+
+def evaluate(encoder: Encoder, config: EvalConfig, clock: Clock) -> list[dict[str, Any]]:
+    """Returns a result for each protocol. If the encoder comes from a run, the results are also saved in that run."""
+    model, results = encoder.model, _PROTOCOLS[config.protocols[0]](encoder, config)
+    data = data_name(config.data)
+    context: dict[str, Any] = {"encoder": model.name, "step": model.step, "data": data}
+    context |= {"image_size": encoder.image_size, "soap": model.soap is not None}
+    context |= {"dtype": encoder.dtype, "cost": cost_of(encoder, clock), "encoder_cost": model.cost}
+    results = [result | context for result in results]
+    for result in results if model.run else ():
+        options = dataclasses.asdict(config) | {"protocols": None, "data": data}
+        options |= {} if model.soap is None else {"soap": zlib.crc32(model.soap.tobytes())}
+        try:
+            scores.save(model.run, result, [options, encoder.image_size, encoder.dtype, model.pixels.white])  # type: ignore[arg-type]
+        except OSError as error:
+            log.warning("The result could not be saved in %s: %s.", model.run, error.strerror)
+    return results
+
+
+def cost_of(encoder: Encoder, clock: Clock) -> dict[str, Any]:
+    """Returns the hours that the command has used so far, and the kind of its devices."""
+    hours, devices = sum(clock.seconds().values()) / 3600, encoder.devices
+    return {
+        "wall_hours": hours,
+        "device_hours": hours * devices.count,
+        "gpu_hours": hours * devices.count * (devices.platform == "gpu"),
+        "device_kinds": [devices.kind],
+    }

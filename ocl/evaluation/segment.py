@@ -1,0 +1,186 @@
+"""Segmentation without training: each patch takes the class of its nearest training patches."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ocl.data import sources
+from ocl.data.examples import Examples
+from ocl.data.masks import find_mask, images_folder, read_mask
+from ocl.data.reading import Damage, in_threads
+from ocl.data.survey import check_fit
+from ocl.encoders.load import Encoder
+from ocl.errors import DamagedError, InputError
+from ocl.evaluation.config import EvalConfig, choose_splits
+from ocl.evaluation.knn import TEMPERATURE, Features, knn_predict
+from ocl.runs.console import with_progress
+
+MAX_BANK = 2**20  # The most training patches that are kept as voters.
+_QUERY_PATCHES = 2**16  # These are scored together, because each search sends the whole bank to the device.
+_MAX_LABEL = 2**16
+_RESAMPLES = 1000
+_VOID = -1
+
+Mask = Int[np.ndarray, "patches pixels"]  # The class of each pixel of one image.
+Classes = Int[np.ndarray, " classes"]
+
+
+class Segmentation(NamedTuple):
+    """The pixel counts of a segmentation, before they are turned into scores.
+
+    Attributes:
+        counts: What `overlap` returns, for each image and projection.
+        classes: The classes of the training masks.
+        bank_patches: The number of training patches that vote.
+        train_examples: The number of training images that could be read.
+        skipped: The damaged images and masks.
+        unseen: The classes that occur only in the scored masks.
+    """
+
+    counts: Int[np.ndarray, "images projections 3 classes"]
+    classes: Classes
+    bank_patches: int
+    train_examples: int
+    skipped: list[Damage]
+    unseen: list[int]
+
+
+def check_masks(*splits: Examples) -> None:
+    """Raises `InputError` if any image of these splits has no mask."""
+    for examples in splits:
+        for position in range(len(examples)):
+            find_mask(Path(examples.name(position)))
+
+
+def score_segments(encoder: Encoder, config: EvalConfig) -> list[dict[str, Any]]:
+    """Scores the `segment` protocol."""
+    root = sources.locate(config.data)
+    source = sources.open_source(str(images_folder(root)) if root else config.data)
+    source, train, split = choose_splits(source, config, encoder.model, labelled=False)
+    assert split is not None
+    found = segment(encoder, {name: source.splits[name] for name in (train, split)}, config)
+    capacity = {"features": "patches", "width": encoder.width, "parameters": 0, "bank_patches": found.bank_patches}
+    voting = {"neighbours": min(config.neighbours, found.bank_patches), "temperature": TEMPERATURE}
+    result = {"protocol": "segment", "split": split, **mean_iou(found.counts[:, 0], found.classes)}
+    training = {"train_split": train, "train_examples": found.train_examples}
+    method = {"ignored_labels": list(config.ignored_labels), "capacity": capacity | voting}
+    return [{**result, **training, **method, "skipped": [damage._asdict() for damage in found.skipped]}]
+
+
+def segment(
+    encoder: Encoder,
+    splits: Mapping[str, Examples],
+    config: EvalConfig,
+    projections: Sequence[Float[np.ndarray, "width width"] | None] = (None,),
+    max_bank: int = MAX_BANK,
+    is_sample: bool = False,
+) -> Segmentation:
+    """Segments the second of two splits, with at most about `max_bank` patches of the first split as voters.
+
+    The search is repeated for each of the `projections` of the features. With `is_sample`, the training images may lack
+    a rare class, whose pixels are then not scored.
+    """
+    (train, train_examples), (split, test_examples) = splits.items()
+    check_masks(train_examples, test_examples)
+    skipped: list[Damage] = []
+    unseen: set[int] = set()
+    bank, labels, classes, images = _bank(encoder, train_examples, config, max_bank, skipped)
+    counts, scored = [], _patches(encoder, test_examples, config, f"Segmenting {split}", skipped)
+    while group := list(itertools.islice(scored, max(_QUERY_PATCHES // encoder.config.grid**2, 1))):
+        features, masks = map(np.stack, zip(*group, strict=True))
+        unknown = np.setdiff1d(masks, [_VOID, *classes])
+        if not is_sample:
+            sources.check_known([str(label) for label in unknown], f"The split {split}", f"the split {train}")
+        masks[np.isin(masks, unknown)] = _VOID
+        unseen |= set(unknown.tolist())
+        queries, votes = features.reshape(-1, encoder.width), []
+        for matrix in with_progress(projections, len(projections), "Projections"):
+            voters, projected = (part if matrix is None else part @ matrix.T for part in (bank, queries))
+            votes.append(knn_predict(voters, labels, projected, config.neighbours).reshape(len(group), -1))
+        counts += [[overlap(each[at], mask, classes) for each in votes] for at, mask in enumerate(masks)]
+    if not np.any(counts):
+        raise InputError(f"The split {split} has no pixel to score.")
+    return Segmentation(np.array(counts), classes, len(bank), images, skipped, sorted(unseen))
+
+
+def overlap(predictions: Int[np.ndarray, " patches"], mask: Mask, classes: Classes) -> Int[np.ndarray, "3 classes"]:
+    """Counts one image's correctly predicted pixels, predicted pixels and true pixels of each class."""
+    predicted, true = np.broadcast_to(predictions[:, None], mask.shape)[mask != _VOID], mask[mask != _VOID]
+    sets = true[predicted == true], predicted, true
+    return np.array([np.bincount(np.searchsorted(classes, pixels), minlength=len(classes)) for pixels in sets])
+
+
+def iou(counts: Float[np.ndarray, "*sets 3 classes"]) -> Float[np.ndarray, "*sets classes"]:
+    """Returns the intersection over union in percent. A class that is neither present nor predicted gets NaN."""
+    right, predicted, true = np.moveaxis(counts, -2, 0)
+    union = predicted + true - right
+    return 100 * right / np.where(union > 0, union, np.nan)
+
+
+def mean_iou(counts: Int[np.ndarray, "images 3 classes"], classes: Classes) -> dict[str, Any]:
+    """Returns the mean IoU of the classes that are present or predicted, with a bootstrap interval over images."""
+
+    rng, images = np.random.default_rng(0), len(counts)
+    draws = [iou(counts[rng.integers(images, size=images)].sum(axis=0)) for _ in range(_RESAMPLES)]
+    means = [np.nanmean(draw) for draw in draws if np.isfinite(draw).any()]
+    scores, (right, _, true) = iou(counts.sum(axis=0)), counts.sum(axis=0)
+    return {
+        "miou": float(np.nanmean(scores)),
+        "interval": np.percentile(means, [2.5, 97.5]).tolist(),
+        "examples": images,
+        "classes": int(np.isfinite(scores).sum()),
+        "pixel_accuracy": float(100 * right.sum() / true.sum()),
+        "iou": {str(label): float(score) for label, score in zip(classes, scores, strict=True) if np.isfinite(score)},
+    }
+
+
+def _bank(
+    encoder: Encoder, examples: Examples, config: EvalConfig, max_bank: int, skipped: list[Damage]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """Returns the training patches, their majority classes, all classes that occur, and the number of images."""
+    share, rng = max_bank / (len(examples) * encoder.config.grid**2), np.random.default_rng(0)
+    features, labels, seen = [], [], set()
+    for values, mask in _patches(encoder, examples, config, "Embedding the training patches", skipped):
+        present = np.unique(mask)
+        majority = present[np.argmax([(mask == label).sum(axis=1) for label in present], axis=0)]
+        kept = (majority != _VOID) & (rng.random(len(majority)) < share)
+        features.append(values[kept])
+        labels.append(majority[kept])
+        seen |= set(present.tolist())
+    classes = np.array(sorted(seen - {_VOID}))
+    if len(classes) < 2 or not sum(map(len, labels)):
+        raise InputError(
+            f"The training masks have fewer than two classes once {', '.join(map(str, config.ignored_labels))} is "
+            "ignored. If that is a class, add --ignore-label none."
+        )
+    return np.concatenate(features), np.concatenate(labels), classes, len(features)
+
+
+def _patches(
+    encoder: Encoder, examples: Examples, config: EvalConfig, description: str, skipped: list[Damage]
+) -> Iterator[tuple[Features, Mask]]:
+    """Yields each image's patch features and mask. Damaged files are appended to `skipped`."""
+    grid, size = encoder.config.grid, encoder.config.patch_size
+
+    def read(position: int) -> np.ndarray | Damage:
+        try:
+            mask = read_mask(Path(examples.name(position)), encoder.model.crop)
+        except DamagedError as error:
+            return Damage(examples.path(position), str(error))
+        mask = np.where(np.isin(mask, config.ignored_labels), _VOID, mask)
+        if mask.min() < _VOID or mask.max() >= _MAX_LABEL:
+            raise InputError(f"The mask of {examples.name(position)} has classes outside 0 to {_MAX_LABEL - 1:,}.")
+        return mask.reshape(grid, size, grid, size).swapaxes(1, 2).reshape(grid**2, -1)
+
+    check_fit(encoder.model.pixels, examples)
+    for batch in encoder.read(examples, description, skipped.extend):
+        masks = in_threads(read, batch.positions.tolist())
+        for values, mask in zip(encoder.embed(batch.images, "none"), masks, strict=True):
+            if isinstance(mask, Damage):
+                skipped.append(mask)
+            else:
+                yield values, mask

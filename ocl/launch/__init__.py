@@ -1,0 +1,1 @@
+"""Jobs, their supervisor, and one file for each back end."""

@@ -1,0 +1,29 @@
+"""Every worker of a TPU VM slice, through gcloud."""
+
+from ocl.errors import InputError
+from ocl.launch.backends.base import Backend
+from ocl.launch.placement import Placement
+
+
+class Tpu(Backend):
+    """Runs one process on each worker of a TPU slice, through gcloud."""
+
+    program = "gcloud"
+    python = "python3"
+
+    @staticmethod
+    def complete(placement: Placement) -> Placement:
+        if not placement.tpu or placement.tpu.startswith("-"):
+            raise InputError("--on tpu needs the name of a slice that exists: --tpu NAME.")
+        return placement
+
+    def devices(self) -> int:
+        return 1
+
+    def files(self) -> dict[str, str]:
+        where = {"zone": self.placement.zone, "project": self.placement.project}
+        words = [self.placement.tpu, *(f"--{flag}={value}" for flag, value in where.items() if value)]
+        return {"tpu.sh": self.job.render("tpu.sh.j2", slice=words), "rank.sh": self.job.render("tpu-rank.sh.j2")}
+
+    def commands(self, port: int) -> list[list[str]]:
+        return [["env", f"OCL_PORT={port}", f"OCL_JOB={self.job.id}", "bash", str(self.run.job / "tpu.sh")]]

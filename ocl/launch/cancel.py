@@ -1,0 +1,38 @@
+"""Stopping a run from outside, however it was started."""
+
+import time
+from typing import Any
+
+from ocl.errors import OclError, StoppedError
+from ocl.launch.backends import backend_of
+from ocl.launch.job import Job, Progress
+from ocl.launch.status import LIVE, job_state, status
+from ocl.runs.console import log
+from ocl.runs.folder import RunFolder
+from ocl.runs.stopping import CANCELLED, request_stop
+
+_STALLED_SECONDS = 120
+
+
+def cancel(run: RunFolder) -> dict[str, Any]:
+    """Stops a run, waits until it has saved, and returns its status."""
+    found, stalled = status(run), 0
+    was_live = found["state"] in LIVE
+    if was_live:
+        log.info("Asking the run to save and stop.")
+    while found["state"] in LIVE:
+        stalled = stalled + 1 if found["state"] == "stalled" else 0
+        if stalled > _STALLED_SECONDS:
+            raise OclError(f"The run is stalled ({found['detail']}) and cannot save. It will stop if it wakes.")
+        ask_to_cancel(run)
+        time.sleep(1)
+        found = status(run)
+    return found | {"cancelled": was_live and found["state"] != "done"}
+
+
+def ask_to_cancel(run: RunFolder) -> None:
+    """Asks a run to save and stop, or takes its job out of the queue. Does not wait."""
+    request_stop(run, CANCELLED)
+    job = Job.read(run)
+    if job and job_state(run) == "queued" and backend_of(job).dequeue():
+        Progress.read(run).end(run, StoppedError(f"Taken out of the queue, because {CANCELLED}."))

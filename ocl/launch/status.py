@@ -1,0 +1,96 @@
+"""The state of a run, from its folder and from the back end that holds its job."""
+
+import shutil
+import time
+from typing import Any
+
+from ocl.errors import OclError, StoppedError, from_status
+from ocl.launch.backends import backend_of
+from ocl.launch.job import Job, Progress
+from ocl.runs import cost, ledger, lock
+from ocl.runs.clock import PHASES, SLOW_PHASES, seconds_left
+from ocl.runs.console import duration, log
+from ocl.runs.folder import RunFolder
+from ocl.runs.ledger import Attempt
+
+LIVE = ("queued", "running", "stalled")
+_FULL_BYTES = 1 << 20
+_IDLE_SECONDS = 60.0  # without progress
+_KILLED = "Rank 0 ended without a word: it was killed, or its machine failed."
+
+
+def job_state(run: RunFolder) -> str | None:
+    """Returns `queued` or `running` while a submitted job owns this folder. A copy of the folder has no job."""
+    job, ended = Job.read(run), Progress.read(run).status
+    # A scheduler may requeue a job that it has stopped, without the supervisor's knowledge.
+    if job is None or job.workdir != str(run) or ended not in (None, StoppedError.status):
+        return None
+    try:
+        return backend_of(job).state()
+    except OclError:
+        if ended is None:
+            raise
+        return None  # it had stopped, and its scheduler cannot be asked from this machine
+
+
+def status(run: RunFolder) -> dict[str, Any]:
+    """Returns what `ocl status --json` prints for a run."""
+    try:
+        scheduled = job_state(run)
+    except OclError as error:
+        log.warning("%s", error)
+        scheduled = None
+    claimed = lock.is_held(run.lock)
+    metadata, attempts, progress = run.metadata(), ledger.read(run), Progress.read(run)
+    last, saved = attempts[-1] if attempts else None, run.checkpoints.latest()
+    steps, step, left = metadata.schedule.steps if metadata else None, saved or 0, None
+    if steps and saved == steps:
+        state, detail = "done", None
+    elif last and scheduled != "queued" and _is_live(run, last):
+        state, detail = _live_state(last)
+        step = last.last_step
+        left = seconds_left(last.seconds, step - last.first_step, steps - step) if steps else None
+    elif scheduled == "queued":
+        state, detail = "queued", "waiting for the scheduler"
+    elif scheduled or claimed:
+        state, detail = "running", PHASES["startup"]
+    elif progress.status and (last is None or (progress.ended or 0) >= last.started):
+        state, detail = from_status(progress.status, "").outcome, progress.error
+    elif last:
+        state, detail = last.outcome or "failed", last.reason or (None if last.outcome else _unrecorded_cause(run))
+    else:
+        state, detail = "failed", "The job ended before it began to train. Can every host see the workdir?"
+    ended = attempts[:-1] if state in LIVE else attempts
+    errors = [attempt.reason or _KILLED for attempt in ended if attempt.outcome in (None, "failed", "diverged")]
+    totals = cost.own_cost(attempts)
+    return {
+        "workdir": str(run),
+        "state": state,
+        "detail": detail,
+        "step": step,
+        "steps": steps,
+        "checkpoint": saved,
+        "seconds_left": left,
+        "last_error": detail if state in ("failed", "diverged") else errors[-1] if errors else None,
+        "logs": str(run.logs),
+        **{name: totals[name] for name in ("attempts", "wall_hours", "device_hours", "gpu_hours")},
+    }
+
+
+def _is_live(run: RunFolder, attempt: Attempt) -> bool:
+    beating = not lock.lock_is_reliable(run, attempt) and time.time() - attempt.heartbeat < lock.STALE_SECONDS
+    return attempt.outcome is None and (lock.is_held(run.lock) or beating)
+
+
+def _unrecorded_cause(run: RunFolder) -> str:
+    """Guesses why an attempt recorded no outcome. A full disk would have prevented the record."""
+    return "The disk is full." if shutil.disk_usage(run.path).free < _FULL_BYTES else _KILLED
+
+
+def _live_state(attempt: Attempt) -> tuple[str, str]:
+    silence = time.time() - attempt.heartbeat
+    if silence > lock.STALE_SECONDS:
+        return "stalled", f"no heartbeat for {duration(silence)}"
+    if attempt.idle_seconds > _IDLE_SECONDS and attempt.phase not in SLOW_PHASES:
+        return "stalled", f"no progress for {duration(attempt.idle_seconds)} ({PHASES[attempt.phase]})"
+    return "running", PHASES[attempt.phase]

@@ -1,0 +1,134 @@
+"""Turning a checked command into a job, and following it."""
+
+import contextlib
+import pprint
+import shlex
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from ocl.config.code import HASH_SUFFIX, loaded
+from ocl.config.recipes import shipped_recipes
+from ocl.config.settings import Settings
+from ocl.config.validate import check_devices
+from ocl.errors import InputError, OclError, from_status
+from ocl.launch.backends import backend_named, backend_of
+from ocl.launch.cancel import ask_to_cancel
+from ocl.launch.job import Job, Progress
+from ocl.launch.placement import Placement
+from ocl.launch.status import job_state, status
+from ocl.runs import lock, parents
+from ocl.runs.files import write_atomically
+from ocl.runs.folder import RunFolder
+from ocl.runs.stopping import StopRequest
+
+_ASK_SECONDS = 5.0  # between questions to a scheduler
+
+
+class Submission:
+    """A job that has been checked and can be started."""
+
+    def __init__(
+        self, recipe: str | None, arguments: Sequence[str], settings: Settings, run: RunFolder, placement: Placement
+    ) -> None:
+        """`arguments` are the rest of `ocl pretrain`'s, and `settings` what they and the recipe come to."""
+        kind = backend_named(placement.on)
+        placement = kind.complete(placement)
+        # The user's files may be edited for the next job while this one is still in the queue, so it keeps copies.
+        self._files = {}
+        for key in settings.traits.code_hashes:
+            code = loaded(settings, key)
+            if code.file_name is None:
+                raise InputError(f"A job needs the code of {key} in a file, and {code.name} was defined in none.")
+            copy = f"code/{key}/{code.file_name}"
+            self._files[copy] = next(iter(code.sources.values())).decode(errors="surrogateescape")
+            self._files[copy + HASH_SUFFIX] = settings.traits.code_hashes[key]
+            settings, recipe = settings.replace({key: f"{run.job / copy}:{code.name}"}), None
+            arguments = [argument for argument in arguments if argument.startswith("--fork=")]
+        if recipe is None or recipe not in shipped_recipes():
+            values = pprint.pformat(settings.to_dict(), sort_dicts=False)
+            self._files["recipe.py"] = (
+                f'"""The settings as they were submitted."""\n\n\ndef get_config():\n    return {values}\n'
+            )
+            recipe = str(run.job / "recipe.py")
+        # -P keeps a folder named `ocl` in the working directory from standing in for the package.
+        command = [placement.python or kind.python, "-P", "-m", "ocl", "pretrain", recipe, "--workdir", str(run)]
+        limits = settings.watchdog
+        self.job = Job(
+            uuid.uuid4().hex[:12],
+            str(run),
+            str(Path.cwd()),
+            [*command, *arguments],
+            placement,
+            limits.join_seconds,
+            limits.silence_seconds,
+        )
+        self._backend = backend_of(self.job)
+        check_devices(settings, self._backend.devices())
+        self._files |= self._backend.files()
+        self._commands = self._backend.commands(self.job.port(0))
+
+    def describe(self) -> str:
+        """The job's files and commands, as `--dry-run` prints them."""
+        parts = [f"# {self.job.run.job / name}\n{text}" for name, text in self._files.items()]
+        parts.append(f"# The job is started with:\n{shlex.join(self._backend.submission())}\n")
+        parts.append("\n".join(["# For each attempt, its supervisor runs:", *map(shlex.join, self._commands)]))
+        return "\n".join(parts)
+
+    def start(self, parent: str | None = None) -> str:
+        """Writes the job's files and submits it. Returns what the job is called.
+
+        `parent` names the checkpoint that the run starts from, which must outlast the job's wait in the queue.
+        """
+        run, backend = self.job.run, self._backend
+        if not shutil.which(backend.program):
+            raise InputError(
+                f"--on {self.job.placement.on} needs the program {backend.program}, which is not on the PATH."
+            )
+        with lock.claim(run):
+            if job_state(run):
+                raise lock.in_use(run)
+            if not run.checkpoints.steps():
+                parents.keep(run, parent)
+            for folder in (run.job, run.logs):
+                folder.mkdir(exist_ok=True)
+            job_lock = lock.acquire(run, self.job.lock)
+            self.job.lock.touch()
+        with job_lock:
+            run.stop_request.unlink(missing_ok=True)
+            for name, text in self._files.items():
+                (run.job / name).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(run.job / name, text.encode(errors="surrogateescape"))
+            Progress().write(run)
+            self.job.write()
+            try:
+                return backend.start(job_lock)
+            except InputError as error:
+                Progress().end(run, error)
+                raise
+
+
+def follow(run: RunFolder, log_start: int) -> None:
+    """Copies rank 0's log to standard error until the job is over, and raises what ended it, if anything.
+
+    A signal cancels the job, which saves first.
+    """
+    path, next_question, over = run.logs / "rank-0.log", time.monotonic() + _ASK_SECONDS, False
+    with StopRequest() as stop, path.open("a+", errors="replace") as lines:
+        lines.seek(log_start)
+        while not over:
+            time.sleep(0.2)
+            if Progress.read(run).status is not None or stop.reason or time.monotonic() > next_question:
+                next_question = time.monotonic() + _ASK_SECONDS
+                time.sleep(0.5)
+                with contextlib.suppress(OclError):  # a scheduler that is restarting has not lost the job
+                    if stop.reason:
+                        ask_to_cancel(run)
+                    over = job_state(run) is None
+            sys.stderr.write(lines.read())
+    progress = Progress.read(run)
+    if progress.status != 0:
+        raise from_status(progress.status or 1, progress.error or status(run)["detail"] or "The job is gone.")

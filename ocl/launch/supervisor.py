@@ -1,0 +1,183 @@
+"""Runs a job's attempts until the run is finished, or until another attempt would be of no use."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from ocl.errors import DivergedError, InputError, OclError, StoppedError, explain, from_status
+from ocl.launch.backends import backend_of
+from ocl.launch.job import Job, Progress
+from ocl.runs import ledger, lock
+from ocl.runs.console import ERROR_PREFIX, log
+from ocl.runs.folder import RunFolder
+from ocl.runs.stopping import CANCELLED, OVER_BUDGET, SIGNALS, request_stop, requested_stop
+
+_ROUND_SECONDS = 0.25
+_STRAGGLER_SECONDS = 20.0  # for the other ranks to exit after the first has exited
+_FIRST_BEAT_SECONDS = 3600.0  # set-up lines may copy data
+_LOCK_SECONDS = 300.0  # NFS keeps the lock of a dead host until its lease ends, usually after 90 s
+_TIME_LIMIT = "the job is near its time limit"
+
+
+class Supervisor:
+    """Starts a job's processes, watches them, and restarts them from the last checkpoint after a failure."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._run, self._backend = job, job.run, backend_of(job)
+        self._progress = Progress.read(self._run)
+        self._stop: str | None = None
+
+    def supervise(self) -> int:
+        """Runs the job to its end, and returns its exit status."""
+        with self._run.anchor.held():
+            return self._supervise()
+
+    def _supervise(self) -> int:
+        for number in (*SIGNALS, signal.SIGUSR1):
+            signal.signal(number, self._on_signal)
+        threading.Thread(target=self._show_life, daemon=True).start()
+        self._progress.status = self._progress.ended = None
+        if requested_stop(self._run) != CANCELLED:  # left from before a requeue
+            self._run.stop_request.unlink(missing_ok=True)
+        try:
+            with self._run.anchor.explaining():
+                ending = self._attempts()
+            if self._should_requeue(ending) and self._backend.requeue():
+                log.info("Requeued.")
+                return StoppedError.status
+        except Exception as error:
+            ending = explain(error)
+        log.info("%s", ending or "The run is finished.")
+        if self._run.anchor.has_moved():  # Another run may have the old path by now.
+            return InputError.status
+        self._progress.end(self._run, ending)
+        return ending.status if ending else 0
+
+    def _show_life(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                if not self._run.anchor.has_moved():
+                    self._job.lock.touch()
+            time.sleep(lock.STALE_SECONDS / 5)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        received = f"its supervisor received {signal.Signals(number).name}"
+        self._stop = self._stop or (_TIME_LIMIT if number == signal.SIGUSR1 else received)
+
+    def _attempts(self) -> OclError | None:
+        run, progress, queued = self._run, self._progress, self._backend.queue_seconds()
+        while True:
+            if reason := requested_stop(run) or self._stop:
+                return StoppedError(f"Stopped between attempts, because {reason}.")
+            saved = run.checkpoints.latest()
+            ending, queued = self._attempt(queued), 0.0
+            progress.fruitless = progress.fruitless + 1 if run.checkpoints.latest() == saved else 0
+            progress.error = str(ending) if ending else None
+            progress.write(run)
+            if ending is None or isinstance(ending, InputError | DivergedError | StoppedError):
+                return ending
+            allowed = self._job.placement.max_restarts
+            if progress.fruitless > allowed or not allowed:
+                return OclError(f"{ending} Gave up after {allowed} restarts in a row with no new checkpoint.")
+            log.warning("The attempt failed: %s Restarting from the last checkpoint.", ending)
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while lock.is_held(run.lock) and not self._stop and time.monotonic() < deadline:
+                time.sleep(_ROUND_SECONDS)
+
+    def _should_requeue(self, ending: OclError | None) -> bool:
+        if not isinstance(ending, StoppedError) or OVER_BUDGET in str(ending):
+            return False
+        return requested_stop(self._run) != CANCELLED and self._progress.fruitless <= self._job.placement.max_restarts
+
+    def _attempt(self, queue_seconds: float) -> OclError | None:
+        run, progress = self._run, self._progress
+        run.anchor.check()
+        commands = self._backend.commands(self._job.port(progress.starts))
+        progress.starts += 1
+        progress.write(run)
+        earlier, log_sizes = (len(ledger.read(run)), {path: path.stat().st_size for path in run.logs.glob("*.log")})
+        environment = os.environ | {ledger.QUEUE_VARIABLE: str(queue_seconds)}
+        processes = [
+            subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, start_new_session=True)
+            for command in commands
+        ]
+        try:
+            frozen = self._watch(processes, earlier)
+            statuses = [process.poll() for process in processes]
+        finally:
+            _end(processes)
+
+        run.anchor.check()
+        metadata, attempts = run.metadata(), ledger.read(run)[earlier:]
+        if attempts and attempts[-1].outcome:  # The ledger is right even if a launcher changes the statuses.
+            kinds = {kind.outcome: kind for kind in (OclError, DivergedError, StoppedError)}
+            if attempts[-1].outcome == "done":
+                return None
+            kind = InputError if InputError.status in statuses else kinds[attempts[-1].outcome]
+            return kind(attempts[-1].reason)
+        if metadata and run.checkpoints.latest() == metadata.schedule.steps and not any(statuses):
+            return None
+        status = next((status for status in statuses if status), OclError.status)
+        cause = _last_words(run.logs, log_sizes)
+        if frozen:
+            silence = f"Rank 0 gave no sign of life for {frozen:g} s, so its processes were killed."
+            return OclError(f"{silence} {cause}".strip())
+        rank = f"Rank {statuses.index(status)}" if len(statuses) > 1 and status in statuses else "The job"
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        return from_status(status, cause if status == InputError.status and cause else f"{rank} {how}. {cause}".strip())
+
+    def _watch(self, processes: list[subprocess.Popen[bytes]], earlier: int) -> float | None:
+        """Waits for the attempt to end. If the attempt froze, returns the seconds after which it was given up."""
+        job, seen, quiet, leaving = self._job, None, 0.0, 0.0
+        while any(process.poll() is None for process in processes):
+            time.sleep(_ROUND_SECONDS)  # Time is counted in rounds, so that a suspended job does not seem frozen.
+            with contextlib.suppress(OSError):
+                if self._stop and not requested_stop(self._run):
+                    request_stop(self._run, self._stop)
+                attempts = ledger.read(self._run)[earlier:]
+                quiet, seen = quiet + _ROUND_SECONDS if attempts == seen else 0.0, attempts
+            never_began = not seen and requested_stop(self._run)
+            if never_began or (seen and seen[-1].outcome) or any(process.poll() is not None for process in processes):
+                leaving += _ROUND_SECONDS
+            if leaving > _STRAGGLER_SECONDS:
+                return None
+            limit = job.silence_seconds + _STRAGGLER_SECONDS if seen else job.join_seconds + _FIRST_BEAT_SECONDS
+            if quiet > limit:
+                return limit
+        return None
+
+
+def _end(processes: list[subprocess.Popen[bytes]]) -> None:
+    """Ends the processes. SIGTERM comes first, because srun and ssh then end their remote processes too."""
+    for number, patience in ((signal.SIGTERM, 5.0), (signal.SIGKILL, _STRAGGLER_SECONDS)):
+        deadline = time.monotonic() + patience
+        for process in processes:
+            if process.poll() is None:
+                os.killpg(process.pid, number)
+        while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
+            time.sleep(_ROUND_SECONDS)
+
+
+def _last_words(logs: Path, sizes_before: dict[Path, int]) -> str:
+    """Returns an error that a rank printed during this attempt or, if there is none, the last line of each log."""
+    endings = {}
+    for path in sorted(logs.glob("rank-*.log")) + sorted(logs.glob("job.log")):
+        with path.open("rb") as file:
+            file.seek(max(sizes_before.get(path, 0), path.stat().st_size - 65_536))
+            lines = file.read().decode(errors="replace").strip().splitlines()
+        if errors := [line for line in lines if line.startswith(ERROR_PREFIX)]:
+            return errors[0].removeprefix(ERROR_PREFIX)
+        if lines:
+            endings[path.name] = lines[-1].strip()
+    return " ".join(f"{name} ends: {line}" for name, line in list(endings.items())[-3:])
+
+
+if __name__ == "__main__":
+    submitted = Job.read(RunFolder(sys.argv[1]))
+    assert submitted is not None
+    sys.exit(Supervisor(submitted).supervise())

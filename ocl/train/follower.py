@@ -1,0 +1,56 @@
+"""The other ranks' side of an attempt. They read the run folder, and write only their shards of a checkpoint."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ocl.config.settings import Settings
+from ocl.distributed import agreement
+from ocl.distributed.control_plane import ControlPlane
+from ocl.errors import DivergedError, OclError
+from ocl.runs.clock import Clock
+from ocl.runs.folder import RunFolder, RunMetadata
+from ocl.runs.stopping import StopRequest
+from ocl.train.preflight import Inputs
+
+
+@dataclass(frozen=True)
+class Follower:
+    """A rank other than 0 in an attempt."""
+
+    settings: Settings
+    run: RunFolder
+    control_plane: ControlPlane
+    clock: Clock
+    stop: StopRequest
+
+    def train(self) -> OclError | None:
+        """Trains. It returns nothing, because rank 0 says how the run ended."""
+        from ocl.train.saver import Saver, saves_together
+        from ocl.train.trainer import Trainer, connect
+
+        run, control_plane, clock = self.run, self.control_plane, self.clock
+        agreement.check_shared_folder(run, control_plane.broadcast(None))
+        control_plane.gather(None)
+        devices = connect(control_plane.process, self.settings)
+        with clock.waiting_for_peers():
+            briefing = control_plane.broadcast(None)
+        metadata, checkpoint = RunMetadata.from_json(briefing["metadata"]), briefing["checkpoint"]
+        own = self.settings.flat()
+        settings = metadata.settings.replace({key: own[key] for key in agreement.PER_HOST})
+        inputs = Inputs.resume(settings, run, metadata, run.read_index("eval"))
+        control_plane.gather(None)
+        clock.step = metadata.first_step if checkpoint is None else checkpoint
+        trainer = Trainer(inputs, devices, briefing["hosts"], clock, self.stop, self._on_corrupt)
+        with clock.waiting_for_peers():
+            trainer.build(control_plane.broadcast(None))
+        saver = Saver(run, settings.checkpoint, checkpoint, control_plane)
+        # Rank 0 reads the same numbers, and reports a divergence once its last checkpoint is written.
+        with run.anchor.held(), run.anchor.explaining(), contextlib.suppress(DivergedError), contextlib.closing(saver):
+            trainer.run(run, metadata, checkpoint, saver if saves_together(settings, devices) else None, reporter=None)
+        clock.on_peers = True
+        return None
+
+    def _on_corrupt(self, use: str, damaged: Iterable[Sequence[str]]) -> None:
+        if damaged:
+            self.control_plane.send(corrupt=[use, damaged])

@@ -1,0 +1,253 @@
+"""Everything that can be checked about a run without a device."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ocl.config.schedule import Schedule
+from ocl.config.settings import NORM_EPSILON, Settings
+from ocl.config.validate import continue_from, differences, with_fitting_batch
+from ocl.data.dataset import Dataset, EvalSplits
+from ocl.data.decoding.pixels import PixelFormat
+from ocl.data.examples import Index
+from ocl.data.sources import locate, open_source
+from ocl.data.survey import check_fit
+from ocl.encoders.find import find_model
+from ocl.encoders.model import Model
+from ocl.errors import InputError, StoppedError
+from ocl.objectives.base import Objective
+from ocl.objectives.registry import create_objective, setting_warnings
+from ocl.runs import cost, ledger, parents
+from ocl.runs.console import log
+from ocl.runs.damaged import damaged_paths
+from ocl.runs.folder import Parent, RunFolder, RunMetadata, find_checkpoint, split_checkpoint_name
+from ocl.runs.stopping import OVER_BUDGET
+from ocl.train.objective_check import check_user_code
+
+_SHAPE = ("model.width", "model.depth", "model.heads", "model.patch_size", "data.channels", "data.pixels")
+_FOLLOWED = ("data.pixels", "data.channels", "data.mean", "data.std", "data.nodata", "data.white_level")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run starts from: its data, its schedule, any parent, and the splits that it is scored on."""
+
+    dataset: Dataset
+    fingerprint: dict[str, Any]
+    schedule: Schedule
+    parent: Parent | None
+    eval_splits: EvalSplits | None = None  # None when nothing is scored
+    eval_index: Index | None = None  # of a separate `eval.source`, if that has just been listed
+
+    @classmethod
+    def start(
+        cls, settings: Settings, fork: str | None = None, run: RunFolder | None = None, keep_parent: bool = False
+    ) -> "Inputs":
+        """The inputs of a new run, with every automatic choice made that needs no device.
+
+        With `keep_parent`, the `run` gets a copy of a checkpoint that it starts from, before any slow work begins.
+        """
+        locate(settings.data.source)
+        name = settings.init if fork is None else fork
+        origin = None if name is None else find_parent(run, name, fork is not None, settings.model.heads, keep_parent)
+        dataset = Dataset.open(_following(settings, origin, name))
+        check_fit(PixelFormat.of(dataset.settings.data), dataset.train)
+        fingerprint, wanted = dataset.fingerprint(), dataset.settings
+        forked = origin.run.metadata() if fork is not None and origin and origin.run else None
+        if forked:
+            wanted = _as_its_parent(wanted, settings, forked, same_data=fingerprint == forked.data)
+        settings = with_fitting_batch(wanted, len(dataset.train))
+        if settings != wanted:
+            log.info("With %d images to train on, the batch is %d.", len(dataset.train), settings.train.batch_size)
+        schedule = Schedule.of(settings, len(dataset.train))
+        parent = None
+        if origin:
+            parent = Parent("init" if fork is None else "fork", origin.name, origin.step, origin.cost)
+            if forked:
+                _check_fork(parent, forked, settings, schedule, dataset)
+        return cls(Dataset(settings, dataset.source), fingerprint, schedule, parent)._with_eval_splits(None)
+
+    @classmethod
+    def resume(
+        cls, settings: Settings, run: RunFolder, metadata: RunMetadata, eval_index: Index | None = None
+    ) -> "Inputs":
+        """The inputs of a run that has begun, if the data is what it began with. Nothing is listed again."""
+        locate(settings.data.source)
+        try:
+            dataset = Dataset.open(settings, run.read_index("data"), surveyed=True)
+            dataset.check_unchanged(metadata.data, damaged_paths(run))
+        except InputError as error:
+            raise InputError(f"The data in {settings.data.source} is not what this run trains on. {error}") from error
+        inputs = cls(dataset, metadata.data, Schedule.of(settings, len(dataset.train)), metadata.parent)
+        return inputs._with_eval_splits(eval_index, run)
+
+    def check_user_code(self) -> None:
+        """Raises if the user's own objective or optimiser cannot build a step on this data."""
+        check_user_code(self.dataset.settings, self.schedule, len(self.dataset.source.classes))
+
+    def _with_eval_splits(self, index: Index | None, run: RunFolder | None = None) -> "Inputs":
+        """Adds the splits to score on. The run's stored listing is reused while `eval.source` names the same folder."""
+        dataset, settings = self.dataset, self.dataset.settings
+        if not (self.schedule.monitor_every or settings.supervised or settings.eval.at_end):
+            return self
+        other = new_index = None
+        if name := dataset.separate_eval_source:
+            if settings.supervised:
+                raise InputError("eval.source is for pretraining. `ocl eval --protocol classifier` scores other data.")
+            place, saved = np.array(str(locate(name))), None if index or not run else run.read_index("eval")
+            index = saved if saved and saved.get("place") == place else index
+            other = open_source(name, index)
+            new_index = None if index else {**other.index, "place": place}
+        splits = dataset.eval_splits(other)
+        if run is None or new_index:
+            check_fit(PixelFormat.of(settings.data), splits.queries)
+        return dataclasses.replace(
+            self, eval_splits=None if settings.supervised and not splits.bank else splits, eval_index=new_index
+        )
+
+
+def find_parent(run: RunFolder | None, name: str, is_fork: bool, heads: int | None, keep: bool = False) -> Model:
+    """The model that a run starts from, in the run's own copy if it has one. With `keep`, it gets such a copy."""
+    if run and (copy := parents.kept(run, name)):
+        return Model.of_run(*copy)
+    model = Model.of_run(*find_checkpoint(name)) if is_fork else find_model(name, heads)
+    if run and keep and model.run:
+        parents.keep(run, f"{model.run}@{model.step}")
+    return model
+
+
+def _as_its_parent(chosen: Settings, given: Settings, metadata: RunMetadata, same_data: bool) -> Settings:
+    """A fork inherits `model.dtype` unless it is set. If the data is the same, it also inherits how that is decoded."""
+    ours, theirs = given.flat(), metadata.settings.flat()
+    keys = ["model.dtype", "data.decode", "data.on_device"] if same_data else ["model.dtype"]
+    return chosen.replace({key: theirs[key] for key in keys if ours[key] is None})
+
+
+def _following(settings: Settings, origin: Model | None, name: str | None) -> Settings:
+    """Takes the automatic settings from the weights that the run starts from. Raises if the other settings differ."""
+    ours, theirs = settings.flat(), origin.settings() if origin else {}
+    theirs = {"model.norm_epsilon": NORM_EPSILON, "model.positions": "sincos"} | theirs
+    chosen = {
+        key: theirs.get(key) for key in (*_FOLLOWED, "model.norm_epsilon", "model.positions") if ours[key] is None
+    }
+    if ours["model.positions"] is None and settings.traits.learns_positions:
+        chosen["model.positions"] = "learned"
+    ours |= chosen
+    if origin:
+        keys = [*_SHAPE, "model.positions"] if theirs["model.positions"] == "learned" else _SHAPE
+        if misfits := [
+            f"{key} is {theirs[key]} there and {ours[key]} here" for key in keys if theirs[key] != ours[key]
+        ]:
+            raise InputError(f"The weights of {name} do not fit this model: {'; '.join(misfits)}.")
+        if settings.supervised and settings.model.positions is None and origin.crop.size != settings.data.image_size:
+            chosen["model.positions"] = "learned"  # which holds the stretched table
+    return settings.replace(chosen)
+
+
+def _check_fork(
+    parent: Parent, metadata: RunMetadata, settings: Settings, schedule: Schedule, dataset: Dataset
+) -> None:
+    """A fork takes the whole state, so all of it must keep its shape."""
+    step, keys = parent.first_step, ["objective.name", "train.optimizer", "model.positions"]
+    if settings.model.positions == "learned":
+        keys.append("data.image_size")
+    changed = [key for key in keys if differences(metadata.settings, settings, [key])]
+    if not changed:
+        objective = create_objective(settings, schedule.examples, len(dataset.source.classes))
+        changed = [f"the {part}" for part in changed_modules(objective, metadata.settings)]
+    if settings.supervised and metadata.data.get("classes") != list(dataset.source.classes):
+        changed.append("the classes")
+    if changed:
+        raise InputError(f"A fork cannot change {' or '.join(changed)}. Use init= to begin from the encoder alone.")
+    if step >= schedule.steps:
+        raise InputError(
+            f"A fork carries on from step {step}, but this run ends at step {schedule.steps}. "
+            "Make it longer, or use init= to begin a new schedule from these weights."
+        )
+    changes = "; ".join(differences(metadata.settings, settings)) or "no setting differs"
+    log.info("Forking from step %d of %s: %s.", step, parent.path, changes)
+
+
+def changed_modules(objective: Objective, saved: Settings) -> list[str]:
+    """The objective's modules that would be built otherwise with a saved run's values of the objective's settings."""
+    values = {
+        key: value for key, value in saved.flat().items() if key.startswith("objective.") and key != "objective.name"
+    }
+    other = create_objective(objective.settings.replace(values), objective.num_examples, objective.num_classes)
+    ours, theirs = (jax.tree.map(np.shape, each.abstract_params) for each in (objective, other))
+    changed = sorted(part for part in ours | theirs if ours.get(part) != theirs.get(part))
+    # The number of attention heads does not show in the shapes of the weights.
+    heads = [{each.config.heads for each in which.passes() if each.config} for which in (objective, other)]
+    return changed or (["number of attention heads"] if heads[0] != heads[1] else [])
+
+
+def resumed_settings(settings: Settings, metadata: RunMetadata | None, fork: str | None) -> Settings:
+    """The settings to go on with. Raises if the command is not the one that started the run."""
+    if metadata is None:
+        return settings
+    if fork is not None and not _may_be_fork_of(metadata.parent, fork):
+        raise InputError(f"The workdir holds a run that was not forked from {fork}. A fork needs a new --workdir.")
+    if settings.init and metadata.settings.init and _is_same_encoder(settings.init, metadata):
+        settings = settings.replace({"init": metadata.settings.init})
+    return continue_from(metadata.settings, with_fitting_batch(settings, metadata.schedule.examples))
+
+
+def _is_same_encoder(name: str, metadata: RunMetadata) -> bool:
+    """Whether `name` is another spelling of the place that the run's `init` named."""
+    path, step = split_checkpoint_name(name)
+    parent = metadata.parent
+    return parent is not None and str(Path(path).expanduser().resolve()) == parent.path and step in (None, parent.step)
+
+
+def _may_be_fork_of(parent: Parent | None, name: str) -> bool:
+    """Whether `name` may be the run's parent, which may have moved. The cost in a checkpoint identifies it."""
+    path, step = split_checkpoint_name(name)
+    if parent is None or parent.kind != "fork" or step not in (None, parent.step):
+        return False
+    return RunFolder(path).checkpoints.manifest(parent.first_step).get("cost", parent.cost) == parent.cost
+
+
+def is_finished(settings: Settings, run: RunFolder, metadata: RunMetadata | None, with_data: bool = True) -> bool:
+    """Returns whether the run is complete. Raises if the command names other data, or another split to score."""
+    if metadata is None or run.checkpoints.damage(metadata.schedule.steps):
+        return False
+    if with_data and settings.data.source != metadata.settings.data.source:
+        Inputs.resume(settings, run, metadata)
+    scored = [(attempt.scored_split or "").lower() for attempt in ledger.read(run)][-1:]
+    if settings.supervised and settings.eval.split and scored != [settings.eval.split.lower()]:
+        raise InputError(
+            f"The run in {run} is finished, and was not scored on {settings.eval.split}. "
+            "`ocl eval --protocol classifier --split` scores it on any split."
+        )
+    return True
+
+
+def over_budget(settings: Settings, attempts: list[ledger.Attempt]) -> bool:
+    """Whether the attempts have used up `train.max_device_hours`."""
+    budget = settings.train.max_device_hours
+    return budget is not None and cost.own_cost(attempts)["device_hours"] >= budget
+
+
+def check_budget(settings: Settings, run: RunFolder) -> None:
+    """Raises `StoppedError` if the run has used up `train.max_device_hours`."""
+    if over_budget(settings, ledger.read(run)):
+        raise StoppedError(f"The run cannot go on, because {OVER_BUDGET}. Raise that to continue.")
+
+
+def check_before_queueing(settings: Settings, run: RunFolder, fork: str | None, with_data: bool) -> bool:
+    """Makes the checks that the job will make again when it starts, and says whether it has work to do."""
+    metadata = run.metadata()
+    settings = resumed_settings(settings, metadata, fork)
+    if is_finished(settings, run, metadata, with_data):
+        return False
+    check_budget(settings, run)
+    for warning in setting_warnings(settings):
+        log.warning("%s", warning)
+    if with_data:
+        inputs = Inputs.resume(settings, run, metadata) if metadata else Inputs.start(settings, fork, run)
+        inputs.check_user_code()
+    return True

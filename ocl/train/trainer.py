@@ -1,0 +1,174 @@
+"""The part of an attempt that needs the devices: it builds the step and the monitor, and runs the loop."""
+
+import contextlib
+import socket
+from typing import Any
+
+import jax
+from clu import parameter_overview
+
+from ocl.config.settings import KERNEL_SETTINGS, Settings
+from ocl.config.validate import check_devices
+from ocl.data.resident import choose_on_device
+from ocl.distributed import mesh
+from ocl.distributed.compile_cache import compiled_in
+from ocl.distributed.process import ProcessInfo
+from ocl.encoders.find import name_of
+from ocl.encoders.load import with_weights
+from ocl.errors import InputError
+from ocl.evaluation.monitor import ClassifierMonitor, DistributedInference, EncoderMonitor
+from ocl.model.backbone import Images
+from ocl.objectives.registry import create_objective
+from ocl.runs.clock import Clock
+from ocl.runs.console import counted, log
+from ocl.runs.damaged import OnCorrupt
+from ocl.runs.folder import RunFolder, RunMetadata
+from ocl.runs.stopping import StopRequest
+from ocl.train.cpu_memory import reusing_scratch_memory
+from ocl.train.host_memory import check_host_memory
+from ocl.train.kernels.selection import Kernels, options_on
+from ocl.train.loop import Loop, Monitor, monitored
+from ocl.train.out_of_memory import advice_when_out_of_memory
+from ocl.train.prefetcher import Prefetcher
+from ocl.train.preflight import Inputs, find_parent
+from ocl.train.profiler import Profiler
+from ocl.train.reporter import Reporter
+from ocl.train.saver import Saver, restore_state
+from ocl.train.state import TrainState, abstract_state, initial_state
+from ocl.train.step import compile_step
+
+
+def connect(process: ProcessInfo, settings: Settings) -> mesh.Devices:
+    """Joins the job's other processes, and returns all of their devices."""
+    if process.size > 1:
+        limits = settings.watchdog
+        patience = limits.join_seconds + limits.silence_seconds + 60
+        addresses = process.address(process.host), process.address(process.listen_host)
+        try:
+            mesh.join_job(*addresses, process.size, process.rank, patience)
+        except RuntimeError as error:
+            if "must be called before" not in str(error):
+                raise
+            raise InputError(
+                "JAX was started before the job's processes had joined. Your recipe or objective must create no JAX "
+                "array when it is imported: use NumPy for constants."
+            ) from error
+    devices = mesh.Devices()
+    found = devices.count // devices.processes if devices.platform == "gpu" else 0
+    if found < process.gpus:
+        raise InputError(
+            f"The job holds {counted(process.gpus, 'GPU')} for each process, but JAX finds {found}. "
+            "Install ocl with its cuda extra, and check the driver with nvidia-smi."
+        )
+    return devices
+
+
+class Trainer:
+    """What every rank does in an attempt, once the ranks agree on its inputs."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        devices: mesh.Devices,
+        hosts: list[str],
+        clock: Clock,
+        stop: StopRequest,
+        on_corrupt: OnCorrupt,
+    ) -> None:
+        """Makes the choices that depend on the devices, and checks them. Nothing compiles yet."""
+        self._inputs, self._devices = inputs, devices
+        self._clock, self._stop, self._on_corrupt = clock, stop, on_corrupt
+        self._neighbours = hosts.count(socket.gethostname())
+        check_devices(inputs.dataset.settings, devices.count)
+        settings = devices.with_dtype(inputs.dataset.settings)
+        options_on(settings, devices)  # This refuses a kernel that these devices cannot run.
+        on_device = choose_on_device(inputs.dataset.train, settings, accelerated=devices.platform != "cpu")
+        self.settings = settings.replace({"data.on_device": on_device})
+        self.peak_tflops = settings.log.peak_tflops or mesh.peak_tflops(devices.kind)
+        self.build(dict.fromkeys(KERNEL_SETTINGS, "xla"))  # The kernels do not change the state.
+        check_host_memory(self.objective, inputs.schedule, devices, self._neighbours)
+
+    def build(self, kernels: Kernels) -> None:
+        """Builds the model. The kernels are chosen at each start, so the run does not record them as settings."""
+        examples, classes = self._inputs.schedule.examples, len(self._inputs.dataset.source.classes)
+        self.objective = create_objective(self.settings.replace(kernels), examples, classes)
+
+    def parameter_overview(self) -> str:
+        """A table of the weights and their shapes."""
+        return parameter_overview.get_parameter_overview(self.objective.abstract_params, include_stats=False) + "\n"
+
+    def run(
+        self,
+        run: RunFolder,
+        metadata: RunMetadata,
+        checkpoint: int | None,
+        saver: Saver | None,
+        reporter: Reporter | None,
+    ) -> None:
+        """Trains from `checkpoint`, or from the beginning. The `saver` and the `reporter` are as in `Loop`."""
+        settings, devices, clock, schedule = self.settings, self._devices, self._clock, self._inputs.schedule
+        steps, workers = range(clock.step, schedule.steps), devices.choose_workers(settings, self._neighbours)
+        with contextlib.ExitStack() as held:
+            held.enter_context(advice_when_out_of_memory(self.objective, devices))
+            # The prefetcher starts first, so that its workers start while the step compiles.
+            prefetcher = Prefetcher(
+                self._inputs.dataset.train, settings, steps, devices, workers, clock, self._on_corrupt
+            )
+            held.callback(prefetcher.close)
+            if profiler := self._profiler(run, steps) if reporter else None:
+                held.callback(profiler.close)
+            if saver:
+                saver.rehearse(devices)
+            state = self._first_state(run, metadata, checkpoint)
+            if saver and metadata.parent and checkpoint is None:  # The parent may be moved or deleted.
+                with clock.during("saving"):
+                    saver.save(state, clock.step, milestone=False)
+            with clock.during("compiling"), compiled_in(run.compiled):
+                step = compile_step(self.objective, devices, schedule)
+                monitor = self._monitor(state, scores=reporter is not None)
+            held.enter_context(reusing_scratch_memory(step, devices))
+            loop = Loop(
+                settings, schedule, devices, step, prefetcher, monitor, clock, self._stop, saver, reporter, profiler
+            )
+            has_baseline = bool(schedule.monitor_every) and not settings.supervised
+            loop.run(state, monitor_first=has_baseline and clock.step == metadata.first_step)
+
+    def _first_state(self, run: RunFolder, metadata: RunMetadata, checkpoint: int | None) -> TrainState:
+        objective, schedule, parent = self.objective, self._inputs.schedule, metadata.parent
+        model = None
+        if checkpoint is None and parent:
+            is_fork = parent.kind == "fork"
+            name = f"{parent.path}@{parent.step}" if is_fork else name_of(parent)
+            model = find_parent(run, name, is_fork, self.settings.model.heads)
+            if is_fork and model.run:
+                run, checkpoint = model.run, model.step
+        if checkpoint is not None:
+            wanted, sharded = abstract_state(objective, schedule), self.settings.train.shard_weights
+            return restore_state(run.checkpoints.state(checkpoint), wanted, self._devices, sharded)
+        params = objective.init_params(with_weights(model).weights_for(objective.encoder.config) if model else None)
+        return initial_state(objective, schedule, self._devices, params)
+
+    def _profiler(self, run: RunFolder, steps: range) -> Profiler | None:
+        first = self.settings.log.profile_at_step
+        if first and first - 1 not in steps:
+            log.warning(
+                "No trace: log.profile_at_step is %d, and steps %d to %d are left.", first, steps.start + 1, steps.stop
+            )
+        return Profiler(first, run.tensorboard) if first else None
+
+    def _monitor(self, state: TrainState, scores: bool) -> Monitor | None:
+        splits, objective, last = self._inputs.eval_splits, self.objective, self._inputs.schedule.steps
+        if splits is None:
+            return None
+
+        def run(arrays: Any, images: Images) -> jax.Array:
+            if self.settings.supervised:
+                return objective.predict(arrays["params"], arrays["state"], images)
+            return objective.encoder.embed(arrays["params"]["encoder"], images)
+
+        inference = DistributedInference(
+            run, monitored(state), self.settings, self._devices, self._clock, self._on_corrupt
+        )
+        if self.settings.supervised:
+            return ClassifierMonitor(splits, inference, last)
+        return EncoderMonitor(splits, inference, scores, last if self.settings.eval.at_end else None)

@@ -1,0 +1,55 @@
+"""The settings of a run that trains a classifier on an encoder: fine-tuning, or the full linear protocol."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ocl.config.recipes import configure, find_recipe, shipped_recipes
+from ocl.config.settings import Settings
+from ocl.config.validate import resolve
+from ocl.config.values import parse_overrides
+from ocl.encoders.find import find_model
+from ocl.errors import InputError
+
+_FROM_THE_ENCODER = (
+    "model.width", "model.depth", "model.heads", "model.patch_size", "data.image_size", "data.eval_crop_fraction",
+)  # fmt: skip
+_UNLESS_PRETRAINING_HAD_NONE = ("data.crop", "data.flip")
+
+
+def classifier_settings(
+    objective: str,
+    encoder: str,
+    data: str,
+    recipe: str | None,
+    overrides: Sequence[str] | Mapping[str, Any],
+    known: Settings | None,
+) -> Settings:
+    """The settings of `ocl finetune` or `ocl eval --full`. Overrides win over the recipe, and that over the encoder.
+
+    `known` are the settings of the run that is resumed, or of a run that has yet to train the encoder. With them, the
+    encoder is not opened.
+    """
+    changes = parse_overrides(overrides)
+    if changes.get("objective.name", objective) != objective:
+        raise InputError(f"objective.name is {objective} for this command, and cannot be changed.")
+    if "train.batch_size" in changes:
+        changes.setdefault("train.shrink_batch", False)
+    # Layer decay spares what was pretrained, and would hold back a baseline that starts from scratch.
+    if objective == "finetune" and changes.get("init", encoder) is None:
+        changes.setdefault("finetune.layer_decay", 1.0)
+    base = _inherited(encoder, known, changes.get("model.heads"))
+    width = changes.get("model.width", base["model.width"])
+    usual = "large" if width >= 1024 else "base" if width >= 768 else "small"
+    recipe = recipe or (f"finetune_{usual}" if objective == "finetune" else "linear_probe")
+    changes = {"init": encoder, "data.source": data, "objective.name": objective} | changes
+    return resolve(configure(find_recipe(recipe, shipped_recipes("transfer")), changes, base))
+
+
+def _inherited(encoder: str, known: Settings | None, heads: int | None) -> dict[str, Any]:
+    if known:
+        return {key: known.flat()[key] for key in (*_FROM_THE_ENCODER, *_UNLESS_PRETRAINING_HAD_NONE)}
+    model = find_model(encoder, heads)
+    inherited = {key: model.settings()[key] for key in _FROM_THE_ENCODER}
+    if pretraining := model.run and model.run.metadata():
+        inherited |= {key: pretraining.settings.flat()[key] for key in _UNLESS_PRETRAINING_HAD_NONE}
+    return inherited

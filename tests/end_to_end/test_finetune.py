@@ -1,0 +1,70 @@
+import json
+import shutil
+import signal
+
+import pytest
+
+from ocl.errors import InputError
+from tests.support.commands import attempts, checkpoints, here, last_step, numbers, ocl_json, places, reach
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_fine_tune_on_two_processes_resumes_after_sigterm_as_the_same_run(start, finished, tmp_path, workdir):
+    encoder = shutil.copytree(finished, tmp_path / "encoder")
+    options = ["--data", "digits", "--recipe", "finetune_base", "train.batch_size=16", "train.steps=120"]
+    command = ["finetune", encoder, *options, "log.every_steps=1", "monitor.every_steps=0", "--workdir"]
+    calm = here(*command, tmp_path / "calm")
+
+    ranks = [start(*command, workdir, env=place) for place in places(2)]
+    reach(workdir, 5)
+    ranks[1].signal(signal.SIGTERM)
+    for rank in ranks:
+        rank.ends_with(75)
+    stopped = last_step(workdir)
+    assert checkpoints(workdir)[-1] == stopped < 120
+
+    shutil.rmtree(encoder)  # a run needs nothing outside its own folder
+    resumed = ocl_json(*command, workdir, "--on", "local", "--processes", "2", "--wait")
+    assert [(attempt["first_step"], attempt["devices"]) for attempt in attempts(workdir)] == [(0, 2), (stopped, 2)]
+    assert (resumed["examples"], resumed["images_seen"]) == (497, 120 * 16)
+    assert resumed["top1"] == pytest.approx(calm["top1"], abs=0.5)
+    assert [row["loss"] for row in numbers(workdir)] == pytest.approx(
+        [row["loss"] for row in numbers(tmp_path / "calm")], 1e-4
+    )
+
+
+def test_the_same_vit_can_train_from_scratch_on_a_few_labels(finished, photos, workdir):
+    command = [
+        "finetune",
+        finished,
+        "--data",
+        "digits",
+        "--workdir",
+        workdir,
+        "--labels-per-class",
+        3,
+        "train.epochs=2",
+    ]
+    result = here(*command, "init=none")
+    assert (result["train_examples"], result["images_seen"], result["inherited"]) == (30, 2 * 16, None)
+    assert here(*command, "init=none") == result
+    for change, message in {
+        f"data.source={photos}": "not what this run trains on",
+        "eval.split=train": "not scored on",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            here(*command, "init=none", change)
+    ledger = workdir / "ledger.jsonl"  # a packed or TFDS set may have a split with capitals
+    ledger.write_text(ledger.read_text().replace(f'"{result["split"]}"', '"Unseen"'))
+    assert here(*command, "init=none", "eval.split=Unseen")["split"] == "Unseen"
+    assert json.loads((workdir / "config.json").read_text())["settings"]["finetune"]["layer_decay"] == 1
+
+
+def test_a_fine_tune_that_never_got_its_weights_chooses_them_again(finished, tmp_path, workdir):
+    encoder = shutil.copytree(finished, tmp_path / "encoder")
+    options = ["--data", "digits", "--workdir", workdir, "train.steps=2"]
+    here("finetune", encoder, *options)
+    shutil.rmtree(workdir / "checkpoints")  # as if it had been killed while it started
+    shutil.rmtree(encoder / "checkpoints/20")  # as a live run prunes them
+    assert here("finetune", f"{encoder}/", *options)["inherited"]["images_seen"] == 15 * 16
