@@ -17,24 +17,26 @@ from ocl.config.recipes import load_settings
 from ocl.config.schedule import Schedule
 from ocl.config.settings import Settings
 from ocl.data.survey import with_statistics
-from ocl.model.memory import step_memory
-from ocl.objectives.table import objective_of
-from ocl.train.mesh import Devices
-from ocl.train.step import TrainState, compile_step
+from ocl.distributed.mesh import Devices
+from ocl.objectives import OCL
+from ocl.objectives.registry import create_objective
+from ocl.train.kernels.selection import select_kernels
+from ocl.train.memory import step_memory
+from ocl.train.step import compile_step
 
 GROWTH = 8
 
 
 def measure(settings: Settings, devices: Devices) -> dict[str, Any]:
-    objective, train = objective_of(settings), settings.train
+    objective, train = create_objective(settings), settings.train
     schedule = Schedule.of(settings, 100 * train.batch_size)
-    used = compile_step(objective, devices, schedule, TrainState.fresh(objective.initial_params())).memory_analysis()
+    used = compile_step(objective, devices, schedule).memory_analysis()
     compiled = used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes
     return {
         "batch": train.batch_size,
         "microbatch": train.microbatch_size,
         "bytes": compiled - used.alias_size_in_bytes,
-        "estimate": step_memory(settings, 1).total,
+        "estimate": step_memory(objective, 1).total,
     }
 
 
@@ -45,14 +47,15 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     options, devices = parser.parse_intermixed_args(), Devices(jax.devices()[:1])
     given = load_settings(options.recipe, ["train.microbatch_size=64", *options.overrides])
-    settings, batch = devices.with_choices(with_statistics(given, 3)), given.train.batch_size
+    settings, batch = devices.with_dtype(with_statistics(given, 3)), given.train.batch_size
+    settings = settings.replace(select_kernels(settings, devices))
 
     rows = [
         measure(settings.replace({"train.batch_size": size, "train.microbatch_size": microbatch}), devices)
         for microbatch in (settings.train.microbatch_size, None)
         for size in (batch, GROWTH * batch)
     ]
-    unavoidable = (GROWTH - 1) * batch * (3 * settings.input_size**2 + 2 * 2 * 4 * settings.head_widths[-1])
+    unavoidable = (GROWTH - 1) * batch * (3 * settings.input_size**2 + 2 * 2 * 4 * OCL(settings).head_widths[-1])
     ratio = (rows[1]["bytes"] - rows[0]["bytes"]) / unavoidable
     if options.json:
         print(json.dumps({"ratio": ratio, "images_and_embeddings_bytes": unavoidable, "steps": rows}, indent=2))

@@ -19,11 +19,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import orbax.checkpoint as ocp
 
 from ocl.runs import cost, ledger
 from ocl.runs.files import read_rows
 from ocl.runs.folder import RunFolder
-from ocl.train.storage import read_state
 
 SETTINGS = ["model.width=16", "model.heads=2", "train.batch_size=32", "data.crop=true", "log.every_steps=1"]
 SETTINGS += ["checkpoint.every_steps=25", "monitor.every_steps=100", "monitor.bank_size=200"]
@@ -65,7 +65,9 @@ def finish(run: RunFolder, steps: int) -> float:
 
 
 def outcome(run: RunFolder, steps: int) -> tuple[list[bytes], list[Any]]:
-    state = [array.tobytes() for array in jax.tree.leaves(read_state(run.checkpoints.state(steps)))]
+    state = [
+        array.tobytes() for array in jax.tree.leaves(ocp.PyTreeCheckpointer().restore(run.checkpoints.state(steps)))
+    ]
     return state, [row | {"images_per_second": None} for row in read_rows(run.metrics)]
 
 

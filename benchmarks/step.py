@@ -2,7 +2,7 @@
 
     python benchmarks/step.py                                       ViT-B/16 at batch 512: for a GPU
     python benchmarks/step.py vit_l16 train.batch_size=256
-    python benchmarks/step.py vit_b16 model.attention=pallas model.fusions=pallas
+    python benchmarks/step.py vit_b16 model.attention=cudnn model.fusions=xla        without ocl's own kernels
     python benchmarks/step.py cifar10 train.batch_size=64           small enough for a CPU
 
 A step is the masks, both views' forward and backward passes, the loss and AdamW, on images that are already
@@ -23,13 +23,13 @@ from jaxtyping import UInt8
 
 from ocl.config.recipes import load_settings
 from ocl.config.schedule import Schedule
-from ocl.config.settings import ObjectiveSettings, Settings
+from ocl.config.settings import Settings
+from ocl.config.values import specs_for
 from ocl.data.survey import with_statistics
 
 Result = dict[str, Any]
 WARM_UP_STEPS, ROUNDS = 4, 5
-_PEER_READS = ("mask_ratio", "kappa", "temperature", "contrast_size")
-_PLAIN = {key: value for key, value in vars(ObjectiveSettings()).items() if key not in _PEER_READS}
+_PEER_READS = ("objective.mask_ratio", "objective.kappa", "objective.temperature", "objective.contrast_size")
 
 
 def random_images(settings: Settings) -> UInt8[np.ndarray, "batch size size 3"]:
@@ -58,12 +58,17 @@ def measure(step: Callable[[], Any], batch_size: int, steps: int) -> Result:
 def time_ocl(settings: Settings, steps: int) -> Result:
     import jax
 
-    from ocl.train.mesh import Devices
-    from ocl.train.synthetic import SyntheticStep
+    from ocl.distributed.mesh import Devices
+    from ocl.objectives.registry import create_objective
+    from ocl.tools.synthetic import SyntheticStep
+    from ocl.train.kernels.selection import select_kernels
 
-    devices = Devices(jax.devices()[:1])
-    settings = devices.with_choices(settings)
-    step = SyntheticStep(settings, devices, Schedule.of(settings, 1000 * settings.train.batch_size))
+    devices = Devices([Devices().mesh.devices[0]])  # the inner call sets JAX up as training does
+    settings = devices.with_dtype(settings)
+    kernels = select_kernels(settings, devices)
+    step = SyntheticStep(
+        create_objective(settings.replace(kernels)), devices, Schedule.of(settings, 1000 * settings.train.batch_size)
+    )
     result = measure(step, settings.train.batch_size, steps)
     peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     return result | {
@@ -72,6 +77,7 @@ def time_ocl(settings: Settings, steps: int) -> Result:
         "device": devices.kind,
         "platform": devices.platform,
         "dtype": settings.model.dtype,
+        "kernels": kernels,
     }
 
 
@@ -99,7 +105,12 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args()
     settings = with_statistics(load_settings(arguments.recipe, ["train.batch_size=512", *arguments.overrides]), 3)
-    if settings.used() != settings.replace({f"objective.{key}": value for key, value in _PLAIN.items()}).used():
+    plain = {
+        key: spec.default
+        for key, spec in specs_for().items()
+        if key.startswith("objective.") or key == "train.optimizer"
+    }
+    if any(value != plain.get(key, value) and key not in _PEER_READS for key, value in settings.used().items()):
         parser.error("The peer has only the paper's objective, with none of its options.")
 
     ours = alone(time_ocl, settings, arguments.steps)

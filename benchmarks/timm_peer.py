@@ -43,7 +43,8 @@ class PeerTrainer:
 
     def step(self, images: UInt8[Tensor, "batch size size 3"]) -> Float[Tensor, ""]:
         order = torch.rand(len(images), self.settings.patches, device=self.device).argsort(dim=1)
-        loss = self.loss(images, order[:, : 2 * self.settings.view_patches])
+        view_patches = int(self.settings.patches * (1 - self.settings.objective.mask_ratio)) // 2
+        loss = self.loss(images, order[:, : 2 * view_patches])
         self._optimiser.zero_grad()
         loss.backward()
         self._optimiser.step()
@@ -80,7 +81,9 @@ class PeerTrainer:
 
     def _loss(self, cls: Float[Tensor, "views width"]) -> Float[Tensor, ""]:
         objective = self.settings.objective
-        a, b = functional.normalize(cls, dim=-1).unflatten(0, (-1, self.settings.contrast_size, 2)).unbind(2)
+        a, b = (
+            functional.normalize(cls, dim=-1).unflatten(0, (-1, objective.contrast_size or len(cls) // 2, 2)).unbind(2)
+        )
         cosine = a @ b.mT
         logits = 0.5 * (1 + cosine) / (1 + objective.kappa * (1 - cosine)) / objective.temperature
         return -(logits.log_softmax(1) + logits.log_softmax(2)).diagonal(dim1=1, dim2=2).mean() / 2
