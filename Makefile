@@ -46,4 +46,4 @@ $(VENV)/.ocl: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install $(PIP_FLAGS) --editable '.[$*]'
-	@touch $@ $(VENV)/.ocl
+	@touch $@ $(VENV)/.ocl $(if $(findstring dev,$*),$(VENV)/.with-dev)

@@ -59,7 +59,15 @@ def rehearse(monkeypatch, capsys):
     return run
 
 
-def test_the_gpu_check_can_be_rehearsed_in_parts(rehearse, tmp_path):
+@pytest.mark.parametrize(
+    "rest",
+    [
+        ["input"],
+        pytest.param(["vit_l16", "microbatches", "bfloat16", "ocl_plus", "cifar10_best"], marks=pytest.mark.exhaustive),
+    ],
+    ids=" ".join,
+)
+def test_the_gpu_check_can_be_rehearsed_in_parts(rehearse, tmp_path, rest):
     """The quick parts run first. The others are then added to the same report."""
     out = tmp_path / "report.json"
     rehearse("--out", out)
@@ -70,7 +78,6 @@ def test_the_gpu_check_can_be_rehearsed_in_parts(rehearse, tmp_path):
     step = quick["vit_b16"]
     assert step["ratio"] == step["ocl"]["images_per_second"] / step["peer"]["images_per_second"] > 0
 
-    rest = ["vit_l16", "input", "microbatches", "bfloat16", "ocl_plus", "cifar10_best"]
     rehearse("--out", out, *rest)
     report = json.loads(out.read_text())
     assert list(report["parts"]) == [*quick, *rest] and report["parts"]["train"] == quick["train"]

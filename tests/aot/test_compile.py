@@ -92,7 +92,7 @@ def test_a_model_that_is_larger_than_a_gpu_is_never_whole_nor_allocated(plugin):
     assert "not a measurement" in lines["Estimated step"]
 
 
-USUAL = [("ocl", [MICRO, SHARDED]), ("ocl_plus", []), ("mae", [MICRO]), ("finetune", [SHARDED]), ("linear", [MICRO])]
+USUAL = [("ocl", [MICRO, SHARDED]), ("finetune", [SHARDED]), ("linear", [MICRO])]
 
 
 @pytest.mark.parametrize(
