@@ -1,8 +1,8 @@
 """Loads one host's rows of each training batch, with Grain."""
 
+import contextlib
 import functools
 import itertools
-import signal
 from collections.abc import Callable, Generator
 from multiprocessing import resource_tracker
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from ocl.data.reading import Damage, Result, try_read
 from ocl.data.transforms import DRAWS, Pixels
 from ocl.data.workers import become_worker
 from ocl.errors import InputError, OclError
-from ocl.runs.stopping import SIGNALS
+from ocl.runs.stopping import blocking_signals
 
 # Each worker loads a piece of a batch. If each loaded whole batches, memory would grow as workers x batch size.
 _PIECE_ROWS = 128
@@ -102,9 +102,7 @@ def batches(
         resource_tracker.ensure_running()  # if the tracker started later, it would clear the signal mask below
     # Workers inherit this thread's signal mask. A scheduler's SIGTERM and a terminal's Ctrl-C also reach the workers,
     # even while they start. They must ignore those signals, and supply batches until the trainer has saved.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    stream = iter(dataset)
-    try:
+    with blocking_signals(), contextlib.closing(iter(dataset)) as stream:
         # Grain cannot close a worker that is still starting, so the first batch waits for every worker.
         arrivals = itertools.chain(list(itertools.islice(stream, workers)), stream)
         for _ in steps:
@@ -113,9 +111,6 @@ def batches(
                 raise problems[0]
             # A worker's piece is in Grain's shared memory, so it is copied even if it is the whole batch.
             yield _concatenate(parts) if workers or len(parts) > 1 else parts[0]
-    finally:
-        stream.close()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _concatenate(parts: list[Rows]) -> Rows:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from PIL import AvifImagePlugin
 from threadpoolctl import threadpool_limits
 
-from ocl.runs.stopping import SIGNALS
+from ocl.runs.stopping import SIGNALS, blocking_signals
 
 # Each library reads its variable when it is loaded or first used. Arrow follows OpenMP's.
 _THREAD_VARIABLES = (
@@ -33,14 +33,13 @@ def starting_workers() -> Iterator[None]:
     """A process that is started in this block inherits single-threaded libraries and blocked stop signals."""
     before = {name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ}
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # so that Ctrl-C cannot interrupt its imports
     try:
-        yield
+        with blocking_signals():  # so that Ctrl-C cannot interrupt its imports
+            yield
     finally:
         for name in _THREAD_VARIABLES:
             del os.environ[name]
         os.environ.update(before)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def become_worker() -> None:

@@ -192,12 +192,13 @@ class Objective(abc.ABC):
         """The first weights. `encoder` holds the weights that the setting `init` names."""
         seed = self.settings.seed
         params: Params = {"encoder": encoder or self.encoder.lazy_initial_weights(seed)}
+        built: dict[str, nnx.Module] = {}
         for name, module in self.pure_modules.items():
             if module.is_built_in:
                 params[name] = module.initial_weights(seed, name)
             else:
-                rngs = nnx.Rngs(batch_key(seed, 2**31 - 1))  # No step has this key.
-                params[name] = PureModule(self.modules(rngs)[name]).weights
+                built = built or self.modules(nnx.Rngs(batch_key(seed, 2**31 - 1)))  # No step has this key.
+                params[name] = PureModule(built[name]).weights
         return params
 
     @cached_property

@@ -33,6 +33,21 @@ def requested_stop(run: "RunFolder") -> str | None:
         return None
 
 
+def signals_to_handle() -> list[signal.Signals]:
+    """Returns the signals that stop a command. nohup leaves SIGHUP ignored, so that a command outlives its terminal."""
+    return [number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+
+
+@contextlib.contextmanager
+def blocking_signals() -> Iterator[None]:
+    """Blocks the stop signals on this thread. A process that is started within the block inherits that."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 @contextlib.contextmanager
 def handling_signals(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Installs a signal handler for the length of the block. Python allows that only on the main thread."""
@@ -57,9 +72,7 @@ class StopRequest(contextlib.ExitStack):
 
     def __enter__(self) -> "StopRequest":
         outer = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-        # nohup leaves SIGHUP ignored, and the run must then outlive its terminal.
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        self.enter_context(handling_signals(SIGNALS[:2] if under_nohup else SIGNALS, self._on_signal))
+        self.enter_context(handling_signals(signals_to_handle(), self._on_signal))
         self.callback(self._over.set)
         if isinstance(outer, StopRequest):
             self.reason = self.reason or outer.reason

@@ -1,4 +1,4 @@
-"""Rank 0's side of an attempt. It alone writes to the run folder."""
+"""Rank 0's side of an attempt. It writes everything in the run folder but other ranks' shards of a checkpoint."""
 
 import contextlib
 import dataclasses

@@ -22,7 +22,7 @@ from ocl.data.sources.tfds import example_type
 from ocl.errors import InputError, OclError, StoppedError
 from ocl.runs.console import counted, log, with_progress
 from ocl.runs.files import read_json, write_json
-from ocl.runs.stopping import SIGNALS, handling_signals
+from ocl.runs.stopping import handling_signals, signals_to_handle
 
 
 def pack(source: str, out: Path, options: Options) -> dict[str, Any]:
@@ -49,10 +49,8 @@ def pack(source: str, out: Path, options: Options) -> dict[str, Any]:
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
     """Lets a signal end the work at once. That is safe, because the staging folder is consistent at every moment."""
-    # nohup leaves SIGHUP ignored, and the packing must then outlive its terminal.
-    numbers = [number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
     try:
-        with handling_signals(numbers, signal.default_int_handler):
+        with handling_signals(signals_to_handle(), signal.default_int_handler):
             yield
     except KeyboardInterrupt:
         raise StoppedError("The packing is unfinished. The same command continues it.") from None

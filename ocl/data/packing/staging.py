@@ -16,10 +16,10 @@ from ocl.data.packing.writer import Record
 from ocl.data.sources.packed import MANIFEST, UNFINISHED
 from ocl.errors import InputError, OclError
 from ocl.runs.files import read_json, write_json
+from ocl.runs.folder import foreign_entries
 from ocl.runs.lock import is_refused
 
 VERSION = "1.0.0"  # TFDS looks for a set in a folder that is named after its version
-_IGNORED = {".DS_Store", "lost+found"}
 _SHARD_BYTES = 2**28
 _ARRAY_RECORD = "group_size:1,zstd:1"  # a group is read whole, so random access needs groups of one
 
@@ -60,7 +60,7 @@ class StagingFolder:
         if not existing.is_dir():
             raise InputError(f"Cannot write {self.out}: {existing} is a file.")
         ours = {UNFINISHED, VERSION} if (self.finished / MANIFEST).is_file() else {UNFINISHED}
-        names = {entry.name for entry in self.out.glob("*")} - _IGNORED
+        names = set(foreign_entries(self.out))
         if (names and not names & ours) or VERSION in names - ours:
             found = ", ".join(sorted(names - ours)[:3])
             raise InputError(f"{self.out} holds something else ({found}). Choose a new or empty folder for --out.")

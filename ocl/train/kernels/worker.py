@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 import jax
 
 from ocl.model.compute import Compute
-from ocl.runs.stopping import SIGNALS
+from ocl.runs.stopping import blocking_signals
 from ocl.train.kernels.candidates import Workload
 from ocl.train.kernels.trial import Measurement, measure
 
@@ -96,8 +96,7 @@ class TrialWorker:
             "all" if self._gpu is None else str(self._gpu),
         ]
         # The child inherits this mask. A scheduler's SIGTERM reaches it too, and must not look like a kernel's crash.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        try:
+        with theirs, blocking_signals():
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -107,9 +106,6 @@ class TrialWorker:
                 # The job's own process holds the GPU too, so the child takes only the memory that it needs.
                 env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(sys.path)},
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
         self._held = held
 
     def _crash(self) -> str:
